@@ -1,0 +1,1 @@
+"""Reading, splitting and batching: the DataModules."""

@@ -1,0 +1,162 @@
+"""Delimited text files, gzipped or not, read by Arrow with every cell as text."""
+
+import csv
+import io
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from fm_lightning.errors import InputError
+from fm_lightning.features.records import Records
+
+SEPARATORS = ",\t;|"
+HEAD_LINES = 30
+BLOCK_BYTES = 2**23
+
+
+class Layout(NamedTuple):
+    separator: str
+    names: Sequence[str]
+    skip: int = 0
+    """The lines above the first row."""
+    quoted: bool = True
+
+
+def plain(name: str) -> str:
+    """A column's name, less what people vary without meaning to."""
+    return "_".join(name.casefold().split())
+
+
+def find_header(path: Path, wanted: Collection[str]) -> Layout:
+    """Of the first lines and the separators, the pair that names most of the wanted columns.
+
+    If none names any, it is the first line with the most cells.
+    """
+    with _reading(path), pa.input_stream(path) as stream:
+        text = io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape", newline="")
+        head = list(islice(text, HEAD_LINES))
+    if not "".join(head).strip():
+        raise InputError(f"{path} is empty.")
+    keys = {plain(name) for name in wanted}
+
+    def merit(layout: Layout) -> tuple[int, int, int]:
+        named = len(keys.intersection(map(plain, layout.names)))
+        cells = len(layout.names) if named else sum(map(bool, layout.names))
+        return named, cells, -layout.skip
+
+    with _reading(path):
+        layouts = [
+            Layout(separator, [cell.strip() for cell in cells], line)
+            for separator in SEPARATORS
+            for line, cells in enumerate(csv.reader(head, delimiter=separator), 1)
+        ]
+        best = max(layouts, key=merit)
+        if "\0" in head[0] or any("\udc80" <= char <= "\udcff" for char in "".join(best.names)):
+            raise InputError(f"{path}, line {best.skip}: not UTF-8 text. Save the file as UTF-8.")
+    return best
+
+
+def read_delimited(path: Path, layout: Layout, content: bytes | None = None) -> Iterator[Records]:
+    """The file's rows, some at a time. Lines with no value at all are skipped.
+
+    Args:
+        content: Bytes to read in place of the file's own.
+    """
+    skipped: list[int] = []
+    ragged: list[pyarrow.csv.InvalidRow] = []
+
+    def on_ragged(row: pyarrow.csv.InvalidRow) -> str:
+        if row.text.replace(layout.separator, "").strip():
+            ragged.append(row)
+            return "error"
+        skipped.append(row.number)
+        return "skip"
+
+    with _reading(path, ragged):
+        reader = pyarrow.csv.open_csv(
+            path if content is None else pa.BufferReader(content),
+            # Threads would lose count of the lines.
+            pyarrow.csv.ReadOptions(
+                column_names=layout.names,
+                skip_rows=layout.skip,
+                block_size=BLOCK_BYTES,
+                use_threads=False,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.separator,
+                quote_char=layout.quoted and '"',
+                newlines_in_values=layout.quoted,
+                ignore_empty_lines=False,
+                invalid_row_handler=on_ragged,
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(layout.names, pa.string())),
+        )
+        first = layout.skip + 1
+        for batch in reader:
+            lines = np.arange(first, first + len(batch) + len(skipped))
+            lines = lines[~np.isin(lines, skipped)][: len(batch)]
+            first = lines[-1] + 1 if len(lines) else first
+            records = Records.located(pa.table(batch), f"{path}, line", lines)
+            _refuse_swallowed_rows(records, batch, layout)
+            yield _without_blank_rows(records, batch)
+
+
+def _without_blank_rows(records: Records, batch: pa.RecordBatch) -> Records:
+    blank = np.ones(len(batch), bool)
+    for cells in batch.columns:
+        blank &= pc.binary_length(pc.utf8_trim_whitespace(cells)).to_numpy() == 0
+        if not blank.any():
+            return records
+    return records.take(np.flatnonzero(~blank))
+
+
+def _refuse_swallowed_rows(records: Records, batch: pa.RecordBatch, layout: Layout) -> None:
+    """A quote that is never closed takes the rows below it into its cell."""
+    for cells in batch.columns if layout.quoted else ():
+        text = cells.buffers()[2]
+        if text and (np.frombuffer(text, np.uint8) == ord("\n")).any():
+            for row in np.flatnonzero(pc.match_substring(cells, "\n")).tolist():
+                below = cells[row].as_py().split("\n")[1]
+                if below.count(layout.separator) == len(layout.names) - 1:
+                    raise InputError(f'{records.place(row)}: a quote (") is never closed.')
+
+
+@contextmanager
+def _reading(path: Path, ragged: Sequence[pyarrow.csv.InvalidRow] = ()) -> Iterator[None]:
+    """Word the reader's errors for a user."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist.") from None
+    except (OSError, pa.ArrowInvalid, csv.Error) as error:
+        if ragged:
+            row = ragged[0]
+            problem = f"{row.actual_columns} columns where {row.expected_columns} are expected"
+            hint = "Is the file cut off, or is there a stray separator or quote?"
+            raise InputError(f"{path}, line {row.number}: {problem}. {hint}") from None
+        if "invalid UTF8" in str(error):
+            line = str(error).split("Row #")[1].split(":")[0]
+            raise InputError(
+                f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8."
+            ) from None
+        if "Empty CSV" in str(error):
+            raise InputError(f"{path} has no rows.") from None
+        raise InputError(f"{path} cannot be read: {error}.") from None
+
+
+def refuse_cut_off(path: Path, records: Records) -> None:
+    """For data sets whose last column has a set width: catch a file that ends inside that cell."""
+    with path.open("rb") as file:
+        file.seek(-1, io.SEEK_END)
+        if path.suffix == ".gz" or file.read() in b"\r\n":
+            return
+    lengths = pc.binary_length(records.table[records.names[-1]].cast(pa.string())).to_numpy()
+    if 0 < lengths[-1] < lengths[:-1].min(where=lengths[:-1] > 0, initial=99) < 99:
+        raise InputError(f"{records.place(len(records) - 1)}: the file is cut off in this line.")

@@ -1,0 +1,79 @@
+"""MovieLens (Harper and Konstan 2015), from GroupLens."""
+
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from fm_lightning.data.module import DataModule
+from fm_lightning.data.movielens.layouts import VARIANTS
+from fm_lightning.data.movielens.reading import read_ratings
+from fm_lightning.data.movielens.sources import provide
+from fm_lightning.data.splits import Split
+from fm_lightning.errors import require
+from fm_lightning.features.categories import Categorical, Day, List
+from fm_lightning.features.field import Field
+from fm_lightning.features.numbers import Bucketed
+from fm_lightning.features.parsing import as_numbers
+from fm_lightning.features.records import Records
+
+
+class MovieLens(DataModule):
+    """Will this user like this film? Missing files are downloaded.
+
+    Args:
+        root: The folder that holds ml-100k/ and its like.
+        variant: Which of the data sets.
+        context: Whether to add the film's genres and year, the rating's day and, in 100k and
+            1m, the user's age, gender and occupation.
+        threshold: A rating of this or more is positive.
+        batch_size: Rows in a training step.
+        split: How rows are held out: at `random`, or from the file's `tail`.
+    """
+
+    def __init__(
+        self,
+        root: str = "data",
+        variant: Literal["100k", "1m", "latest-small", "25m", "32m"] = "100k",
+        context: bool = False,
+        threshold: float = 3,
+        batch_size: int = 1024,
+        split: Split = "random",
+    ) -> None:
+        super().__init__(batch_size, split)
+        require(variant in VARIANTS, "--data.variant", variant, f"one of {', '.join(VARIANTS)}")
+        require(0.5 < threshold <= 5, "--data.threshold", threshold, "above 0.5 and at most 5")
+        self.folder = Path(root).expanduser() / f"ml-{variant}"
+        self.variant, self.context, self.threshold = variant, context, threshold
+
+    @property
+    def title(self) -> str:
+        return f"MovieLens {self.variant}"
+
+    def read(self) -> Records:
+        provide(self.variant, self.folder, self.context)
+        return read_ratings(VARIANTS[self.variant], self.folder, self.context)
+
+    def read_labels(self, records: Records) -> np.ndarray:
+        column = records["rating"]
+        stars = as_numbers(column)
+        if (bad := ~((stars >= 0.5) & (stars <= 5))).any():
+            column.refuse(bad, "which is not a rating from 0.5 to 5.")
+        return (stars >= self.threshold)[column.codes]
+
+    def choose_fields(self, training_rows: Records) -> dict[str, Field]:
+        fields: dict[str, Field] = {
+            "user": Categorical("user", min_count=1),
+            "movie": Categorical("movie", min_count=2),
+        }
+        if self.context:
+            context = {
+                "age": Bucketed("age", buckets=8),
+                "gender": Categorical("gender"),
+                "occupation": Categorical("occupation"),
+                "genres": List("genres"),
+                "year": Categorical("year"),
+                "day": Day("timestamp"),
+            }
+            fields |= {k: v for k, v in context.items() if v.column in training_rows.names}
+        return fields

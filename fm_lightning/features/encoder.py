@@ -1,0 +1,110 @@
+"""The Encoder: the one place that knows which table row stands for which raw value."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fm_lightning.batch import Ragged, Rows
+from fm_lightning.errors import InputError
+from fm_lightning.features.categories import Categorical, Day, List
+from fm_lightning.features.field import Features, Field
+from fm_lightning.features.numbers import Bucketed, Number
+from fm_lightning.features.records import Records
+
+FORMAT = 1
+KINDS: dict[str, type[Field]] = {
+    each.kind: each for each in (Categorical, List, Day, Bucketed, Number)
+}
+
+T = TypeVar("T")
+
+
+class Encoder:
+    """Fitted fields, each with its own stretch of the table.
+
+    They are ordered as the slots of a batch: first those that take no part in
+    interactions, then the other single-valued ones, then the lists.
+    """
+
+    def __init__(self, fields: Mapping[str, Field]) -> None:
+        ordered = sorted(fields.items(), key=lambda item: (item[1].interacts, item[1].multi_valued))
+        self.fields = dict(ordered)
+        *self.offsets, self.size = accumulate((f.size for f in self.fields.values()), initial=0)
+        self.linear_only = sum(not field.interacts for field in self.fields.values())
+
+    @classmethod
+    def fit(cls, fields: Mapping[str, Field], training_rows: Records) -> Self:
+        fields = deepcopy(fields)
+        _for_each(fields, lambda field: field.fit(training_rows))
+        return cls(fields)
+
+    @property
+    def columns(self) -> list[str]:
+        """The raw columns that a row must have."""
+        return list(dict.fromkeys(c for field in self.fields.values() for c in field.columns))
+
+    def encode(self, records: Records) -> Rows:
+        singles: list[Features] = []
+        lists: list[Ragged] = []
+        encoded = _for_each(self.fields, lambda field: field.encode(records))
+        for field, offset, each in zip(self.fields.values(), self.offsets, encoded, strict=True):
+            # The kernels check no bounds, so this is where indices are checked.
+            if len(records) and not 0 <= each.indices.min() <= each.indices.max() < field.size:
+                raise IndexError(f"{field} gave an index outside its {field.size} features")
+            each = each._replace(indices=each.indices + np.int32(offset))
+            if field.multi_valued:
+                indices, values, starts, lengths = map(torch.tensor, each)
+                lists.append(Ragged(indices, starts, lengths, values.float()))
+            else:
+                singles.append(each)
+        indices = _side_by_side([each.indices for each in singles], len(records), np.int32)
+        if all(each.values is None for each in singles):
+            return Rows(indices, None, lists)
+        columns = [1 if each.values is None else each.values for each in singles]
+        return Rows(indices, _side_by_side(columns, len(records), np.float32), lists)
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        """All that `from_state` needs. JSON, since a million ids unpickle slowly one by one."""
+        fields = {
+            name: {"kind": field.kind}
+            | {each.name: getattr(field, each.name) for each in dataclasses.fields(field)}
+            for name, field in self.fields.items()
+        }
+        return {"format": FORMAT, "fields": json.dumps(fields)}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        if state["format"] != FORMAT:
+            raise InputError(
+                f"The checkpoint's encoder has format {state['format']}, and this version "
+                f"reads format {FORMAT}. Upgrade fm-lightning."
+            )
+        fields = {}
+        for name, stored in json.loads(state["fields"]).items():
+            kind = KINDS[stored.pop("kind")]
+            settings = {f.name: stored.pop(f.name) for f in dataclasses.fields(kind) if f.init}
+            fields[name] = kind(**settings)
+            vars(fields[name]).update(stored)
+        return cls(fields)
+
+
+def _for_each(fields: Mapping[str, Field], work: Callable[[Field], T]) -> list[T]:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Arrow and NumPy free the GIL.
+        return list(pool.map(work, fields.values()))
+
+
+def _side_by_side(columns: list[Any], rows: int, dtype: type) -> Tensor:
+    stacked: np.ndarray = np.empty((len(columns), rows), dtype)
+    for target, column in zip(stacked, columns, strict=True):
+        target[:] = column
+    return torch.from_numpy(stacked).T.contiguous()

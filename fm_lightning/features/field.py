@@ -1,0 +1,61 @@
+"""What every kind of field has in common."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from fm_lightning.features.records import Records
+
+UNKNOWN = 0
+"""Every field's first feature. It takes the values that have no feature of their own."""
+
+
+class Features(NamedTuple):
+    """One field of some rows, as numbers from 0 up to the field's size."""
+
+    indices: np.ndarray
+    """One for each row or, for a list, the items of all rows."""
+    values: np.ndarray | None = None
+    """One for each row, or None when all are 1."""
+    starts: np.ndarray | None = None
+    """For a list: where each row's items start in `indices`."""
+    lengths: np.ndarray | None = None
+    """For a list: how many items each row has, at least one."""
+
+
+@dataclass
+class Field(ABC):
+    """One input as the model sees it.
+
+    Arguments are the settings, and attributes with `init=False` are what `fit` learns.
+    Both are stored in checkpoints, so both are built-in values.
+    """
+
+    column: str
+
+    kind: ClassVar[str]
+    multi_valued: ClassVar[bool] = False
+
+    @property
+    def columns(self) -> list[str]:
+        """The raw columns that the field reads."""
+        return [self.column]
+
+    @property
+    def interacts(self) -> bool:
+        """Whether its features have vectors as well as weights."""
+        return True
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """The number of features, the unknown one included."""
+
+    @abstractmethod
+    def fit(self, records: Records) -> None:
+        """Learn from the training rows."""
+
+    @abstractmethod
+    def encode(self, records: Records) -> Features: ...

@@ -1,0 +1,104 @@
+"""Fields for amounts. A missing number is the field's unknown feature."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from fm_lightning.errors import require
+from fm_lightning.features.field import UNKNOWN, Features, Field
+from fm_lightning.features.parsing import as_numbers
+from fm_lightning.features.records import Records
+
+
+def finite_numbers(records: Records, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """A column's distinct finite numbers in ascending order, and how many rows have each."""
+    column = records[name]
+    numbers = as_numbers(column)
+    finite = np.isfinite(numbers)
+    distinct, positions = np.unique(numbers[finite], return_inverse=True)
+    return distinct, np.bincount(positions, column.counts[finite])
+
+
+@dataclass
+class Bucketed(Field):
+    """A feature for each of at most `buckets` ranges, with about as many rows in each."""
+
+    kind = "bucketed"
+
+    buckets: int = 32
+    edges: list[float] = field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        require(self.buckets >= 2, "buckets", self.buckets, "at least 2")
+
+    @property
+    def size(self) -> int:
+        return 2 + len(self.edges)
+
+    def fit(self, records: Records) -> None:
+        numbers, counts = finite_numbers(records, self.column)
+        if len(numbers) <= self.buckets:
+            cuts = np.arange(len(numbers) - 1)
+        else:
+            # A common value, such as 0, fills one bucket and no more. Plain quantiles would
+            # spend most edges on it.
+            common = np.sort(counts)[::-1][: self.buckets]
+            others = counts.sum() - common.cumsum() + common
+            capacity = (others / np.arange(self.buckets, 0, -1)).min()
+            counts = counts.clip(max=capacity)
+            bucket = (counts.cumsum() - counts / 2) // capacity
+            cuts = np.flatnonzero(np.diff(bucket))
+        # Halfway between two values, where rounding cannot carry a value across.
+        self.edges = (numbers[cuts] / 2 + numbers[cuts + 1] / 2).tolist()
+
+    def encode(self, records: Records) -> Features:
+        column = records[self.column]
+        numbers = as_numbers(column)
+        buckets = np.where(np.isnan(numbers), UNKNOWN, 1 + np.searchsorted(self.edges, numbers))
+        return Features(buckets.astype(np.int32).take(column.codes))
+
+
+@dataclass
+class Number(Field):
+    """One feature whose value is the number, held within the training rows' range.
+
+    `scale` is "standard" (mean 0, variance 1) or "log" (sign(x) log(1 + |x|)).
+    With `linear_only` it gets a weight, but takes no part in interactions.
+    """
+
+    kind = "number"
+
+    scale: Literal["standard", "log"] = "standard"
+    linear_only: bool = False
+    low: float = field(default=0.0, init=False)
+    high: float = field(default=0.0, init=False)
+    mean: float = field(default=0.0, init=False)
+    spread: float = field(default=1.0, init=False)
+
+    @property
+    def interacts(self) -> bool:
+        return not self.linear_only
+
+    @property
+    def size(self) -> int:
+        return 2
+
+    def fit(self, records: Records) -> None:
+        numbers, counts = finite_numbers(records, self.column)
+        if len(numbers):
+            self.low, self.high = float(numbers[0]), float(numbers[-1])
+            self.mean = float(np.average(numbers, weights=counts))
+            variance = np.average((numbers - self.mean) ** 2, weights=counts)
+            self.spread = float(variance**0.5) if len(numbers) > 1 else 1.0
+
+    def encode(self, records: Records) -> Features:
+        column = records[self.column]
+        numbers = as_numbers(column).clip(self.low, self.high)
+        if self.scale == "log":
+            scaled = np.sign(numbers) * np.log1p(np.abs(numbers))
+        else:
+            scaled = (numbers - self.mean) / self.spread
+        missing = np.isnan(numbers)
+        indices = np.where(missing, UNKNOWN, 1).astype(np.int32)
+        return Features(indices.take(column.codes), np.where(missing, 1, scaled)[column.codes])

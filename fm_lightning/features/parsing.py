@@ -1,0 +1,95 @@
+"""A column's distinct values as ids, numbers or times, however the file spells them."""
+
+import contextlib
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fm_lightning.features.records import Column
+
+NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none"])
+NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+
+Reading = tuple[np.ndarray, np.ndarray]
+"""One way to read a column: its values, and which of them could not be read."""
+
+
+def as_ids(values: pa.Array) -> pa.Array:
+    """Values as text that is the same in a CSV, a Parquet file and a frame.
+
+    "007" stays apart from "7", but "7.0" does not: one blank makes pandas hold and write
+    integer ids as floats. A missing value is the empty text.
+    """
+    text = values.cast(pa.string())
+    if pa.types.is_floating(values.type):
+        whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**63))
+        integers = pc.if_else(whole, values, 0).cast(pa.int64(), safe=False).cast(pa.string())
+        text = pc.if_else(whole, integers, pc.if_else(pc.is_nan(values), "", text))
+    text = pc.utf8_trim_whitespace(text.fill_null(""))
+    if not pc.all(pc.string_is_ascii(text)).as_py():
+        text = pc.utf8_normalize(text, "NFC")
+    if pc.any(pc.ends_with(text, "0")).as_py():
+        text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0$", r"\1")
+    truth = pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))
+    return pc.if_else(truth, pc.ascii_lower(text), text) if truth.true_count else text
+
+
+def as_numbers(column: Column, remedy: str = "") -> np.ndarray:
+    """The distinct values as doubles, with NaN for the missing ones."""
+    return agreed(
+        column,
+        number_readings(column),
+        unreadable=f"which is not a number. {remedy}".strip(),
+        ambiguous="whose comma may mark decimals or thousands. Set `decimal` to ',' or '.'.",
+    )
+
+
+def number_readings(column: Column) -> list[Reading]:
+    """The values read with each decimal mark that the file may be using."""
+    values, stated = column.values, column.records.decimal
+    if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+        return [_doubles(values)]
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(values.cast(pa.string())))
+    text = pc.if_else(pc.is_in(text, NO_NUMBER), None, text)
+    if stated != ",":
+        with contextlib.suppress(pa.ArrowInvalid):
+            return [_doubles(text)]
+    return [_read_with_mark(text, mark) for mark in stated or ".,"]
+
+
+def _doubles(values: pa.Array) -> Reading:
+    doubles = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    return doubles, np.zeros(len(values), bool)
+
+
+def _read_with_mark(text: pa.Array, mark: str) -> Reading:
+    group = "," if mark == "." else "."
+    between = f"[{group} \u00a0\u202f]"
+    grouped = rf"^[+-]?[1-9]\d{{0,2}}({between}\d{{3}})+({re.escape(mark)}\d*)?$"
+    ungrouped = pc.replace_substring_regex(text, between, "")
+    text = pc.if_else(pc.match_substring_regex(text, grouped), ungrouped, text)
+    plain = pc.replace_substring(pc.replace_substring(text, group, "?"), mark, ".")
+    readable = pc.match_substring_regex(plain, NUMBER).fill_null(True)
+    doubles, _ = _doubles(pc.if_else(readable, plain, None))
+    return doubles, ~readable.to_numpy(zero_copy_only=False)
+
+
+def agreed(column: Column, readings: list[Reading], unreadable: str, ambiguous: str) -> np.ndarray:
+    """The one result of all readings that fit the whole column. Never a guess between two."""
+    fitting = [values for values, failed in readings if not failed.any()]
+    if not fitting:
+        column.refuse(min((failed for _, failed in readings), key=np.sum), unreadable)
+    for other in fitting[1:]:
+        if (differ := (other != fitting[0]) & ~np.isnan(other)).any():
+            column.refuse(differ, ambiguous)
+    return fitting[0]
+
+
+def as_times(column: Column) -> np.ndarray:
+    """The distinct values as seconds since 1970, with NaN for the missing ones."""
+    if pa.types.is_timestamp(column.values.type):
+        seconds = column.values.cast(pa.timestamp("s"), safe=False).cast(pa.int64())
+        return _doubles(seconds)[0]
+    return as_numbers(column)
