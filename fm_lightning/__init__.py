@@ -1,0 +1,9 @@
+"""Factorization Machines and DeepFM on PyTorch Lightning."""
+
+from fm_lightning.data.criteo import Criteo
+from fm_lightning.data.movielens import MovieLens
+from fm_lightning.errors import InputError
+from fm_lightning.models.deepfm import DeepFM
+from fm_lightning.models.fm import FM
+
+__all__ = ["FM", "Criteo", "DeepFM", "InputError", "MovieLens"]

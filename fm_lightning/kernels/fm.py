@@ -1,0 +1,46 @@
+"""Many steps of a plain FM in one call. Lightning and autograd cost more than a step does."""
+
+from typing import Any
+
+import numpy as np
+from numba import float32
+
+from fm_lightning.kernels.arrays import Adagrad, Share, Slots, Weights, rows_of
+from fm_lightning.kernels.compiling import kernel
+from fm_lightning.kernels.lookup import look_up
+from fm_lightning.kernels.update import update
+
+
+@kernel(parallel=False)
+def train(
+    zero: Any,
+    batch_size: int,
+    slots: Slots,
+    values: Any,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    table: Weights,
+    adagrad: Adagrad,
+    share: Share,
+    totals: np.ndarray,
+    logits: np.ndarray,
+) -> float:
+    """Take a step on each `batch_size` rows, fill `logits`, and return the mean penalty."""
+    sums = np.empty((4, batch_size), np.float32)
+    penalty = 0.0
+    for start in range(0, len(labels), batch_size):
+        stop = min(start + batch_size, len(labels))
+        some = Slots(slots.indices[start:stop], slots.bounds, slots.first)
+        their = rows_of(values, start, stop)
+        look_up(zero, len(share.starts), some, their, table, None, sums, totals, None)
+
+        slopes = np.empty((3, stop - start), np.float32)
+        scale = float32(1) / max(weights[start:stop].sum(), float32(1e-38))
+        for row in range(stop - start):
+            logit = logits[start + row] = sums[0, row] + sums[1, row]
+            error = float32(1) / (float32(1) + np.exp(-logit)) - labels[start + row]
+            slopes[2, row] = weights[start + row] * scale
+            slopes[0, row] = slopes[1, row] = slopes[2, row] * error
+        charged = update(zero, some, their, slopes, totals, None, table, adagrad, share)
+        penalty += charged * (stop - start)
+    return penalty / len(labels)

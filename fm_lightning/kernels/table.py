@@ -1,0 +1,140 @@
+"""The table with its lookup and update replaced by the kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fm_lightning.batch import Batch
+from fm_lightning.kernels import fm
+from fm_lightning.kernels.arrays import Adagrad, Share, Slots, Weights
+from fm_lightning.kernels.compiling import match_threads
+from fm_lightning.kernels.lookup import look_up
+from fm_lightning.kernels.update import GAP, update
+from fm_lightning.kernels.vectors import Zero
+from fm_lightning.nn.table import EPSILON, EmbeddingTable, Lookup
+
+
+class KernelTable(EmbeddingTable):
+    """An EmbeddingTable with the same state and results, which is fast on a CPU.
+
+    A backward pass only notes the slopes that reach the lookup's outputs. `descend` takes
+    them the rest of the way and updates the table in one pass, so gradients cannot be added
+    up over several batches. For that, and off the CPU, it works as its base class does.
+    """
+
+    pending: tuple[Batch, np.ndarray, np.ndarray, Tensor] | None = None
+    _room: tuple[np.ndarray, ...] = ()
+
+    @property
+    def uses_kernels(self) -> bool:
+        return self.bias.is_cpu and self.bias.dtype == torch.float32 and not self.accumulates
+
+    def forward(self, batch: Batch) -> Lookup:
+        if not self.uses_kernels:
+            return super().forward(batch)
+        return Lookup(*_Lookup.apply(self.bias, self, batch))
+
+    def descend(self, squares: Sequence[Tensor], rate: float) -> None:
+        if self.pending is None:
+            return super().descend(squares, rate)
+        (batch, slopes, totals, field_slopes), self.pending = self.pending, None
+        update(
+            self._zero(), *self._slots(batch), slopes, totals, _by_field(field_slopes),
+            self._weights(), self._adagrad(squares, rate), self._share(batch, len(batch.labels)),
+        )  # fmt: skip
+        return None
+
+    def train_fm(
+        self, batch: Batch, batch_size: int, squares: Sequence[Tensor], rate: float
+    ) -> tuple[Tensor, Tensor]:
+        """Take a plain FM's step on each `batch_size` rows. Return the logits and the penalty."""
+        weights = torch.ones_like(batch.labels) if batch.weights is None else batch.weights
+        logits = torch.empty_like(batch.labels)
+        penalty = fm.train(
+            self._zero(), batch_size, *self._slots(batch), batch.labels.numpy(), weights.numpy(),
+            self._weights(), self._adagrad(squares, rate), self._share(batch, batch_size),
+            self._vectors(batch_size), logits.numpy(),
+        )  # fmt: skip
+        return logits, torch.tensor(penalty)
+
+    # Rank 0 runs as rank 1 with no field that has vectors, since LLVM has no empty vector.
+
+    def _zero(self) -> Zero:
+        return Zero(max(self.factors.shape[1], 1))
+
+    def _first(self) -> int:
+        return self.linear_only if self.factors.shape[1] else len(self.sizes)
+
+    def _vectors(self, count: int) -> np.ndarray:
+        """Zero vectors from PyTorch, which aligns them to cache lines."""
+        return torch.zeros(count, max(self.factors.shape[1], 1), dtype=torch.float32).numpy()
+
+    def _slots(self, batch: Batch) -> tuple[Slots, np.ndarray | None]:
+        indices = batch.indices.contiguous().numpy().view(np.uint32)
+        values = None if batch.values is None else batch.values.contiguous().numpy()
+        return Slots(indices, np.array(batch.bounds, np.uint64), self._first()), values
+
+    def _weights(self) -> Weights:
+        return Weights(*_arrays(self.bias, self.linear, self.factors))
+
+    def _adagrad(self, squares: Sequence[Tensor], rate: float) -> Adagrad:
+        paired = sum(self.sizes[: self._first()])
+        settings = np.array([rate, EPSILON, self.l2_linear, self.l2_factors], np.float32)
+        return Adagrad._make([*_arrays(*squares), self.rarity.numpy(), paired, *settings])
+
+    def _share(self, batch: Batch, rows: int) -> Share:
+        """Give each thread a run of fields with about the same work, and room for it."""
+        threads = match_threads()
+        cells = min(rows, len(batch.labels)) * np.diff(batch.bounds)
+        # About a quarter of a large field's cells are distinct, and each costs eight cells' time.
+        work = cells + 8 * np.minimum(self.sizes, cells // 4)
+        middles = (work.cumsum() - work / 2) / work.sum()
+        fields = np.searchsorted(middles, np.arange(threads + 1) / threads)
+        room = np.concatenate([[0], np.minimum(self.sizes, cells).cumsum()])
+        starts = room[fields] + GAP * np.arange(1, threads + 2)
+        places = len(self.linear) + GAP * threads
+        if not self._room or len(self._room[0]) < places or len(self._room[1]) < starts[-1]:
+            self._room = (
+                np.zeros(places, np.uint32),
+                np.zeros(starts[-1], np.uint32),
+                self._vectors(starts[-1]),
+                np.zeros((starts[-1], 4), np.float32),
+            )
+        return Share(fields, starts[:-1], *self._room)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, bias: Tensor, table: KernelTable, batch: Batch) -> tuple[Tensor, ...]:
+        """The bias is an argument only so that autograd calls `backward`."""
+        rows, count = len(batch.labels), len(table.sizes) - table.linear_only
+        sums, totals = np.empty((4, rows), np.float32), table._vectors(rows)
+        fields = bias.new_empty(rows, count if table.with_fields else 0, table.factors.shape[1])
+        rarity = table.rarity.numpy() if table.training else None
+        look_up(
+            table._zero(), match_threads(), *table._slots(batch), table._weights(), rarity,
+            sums, totals, _by_field(fields),
+        )  # fmt: skip
+        shares = batch.shares().numpy()
+        penalty = (shares * (table.l2_linear * sums[2] + table.l2_factors * sums[3])).sum()
+        context.saved = table, batch, totals, shares
+        return torch.from_numpy(sums[0]), torch.from_numpy(sums[1]), fields, torch.tensor(penalty)
+
+    @staticmethod
+    def backward(context: Any, *slopes: Tensor) -> tuple[None, ...]:
+        table, batch, totals, shares = context.saved
+        linear, pairs, fields, penalty = slopes
+        by_row = np.stack([linear.numpy(), pairs.numpy(), shares * penalty.item()])
+        table.pending = batch, by_row, totals, fields.contiguous()
+        return None, None, None
+
+
+def _arrays(bias: Tensor, linear: Tensor, factors: Tensor) -> tuple[np.ndarray, ...]:
+    return bias.detach().numpy(), linear.detach().numpy()[:, 0], factors.detach().numpy()
+
+
+def _by_field(vectors: Tensor) -> np.ndarray | None:
+    return vectors.flatten(0, 1).numpy() if vectors.numel() else None

@@ -1,0 +1,160 @@
+"""A Numba type for one row of the table, held in SIMD registers.
+
+Numba leaves a short loop over a row scalar, or pays for its set-up on every row. An LLVM
+vector of the row's length avoids both, and LLVM lowers it to whatever the CPU has. The length
+is part of the type, so the kernels are compiled, and cached, once for each rank.
+
+Vectors take + - * / with each other and with scalars. Nothing here checks bounds.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import NativeValue, intrinsic, models, overload, register_model, unbox
+
+INT, FLOAT = ir.IntType(32), ir.FloatType()
+CACHE_LINE = 64
+
+
+class Vector(types.Type):
+    def __init__(self, length: int) -> None:
+        self.length = length
+        super().__init__(f"Vector{length}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(FLOAT, vector.length))
+
+
+class Zero:
+    """Pass this to a kernel, and it arrives there as the zero vector of this length."""
+
+    def __init__(self, length: int) -> None:
+        self._numba_type_ = Vector(length)
+
+
+@unbox(Vector)
+def _unbox_zero(vector: Vector, _zero: Any, unboxer: Any) -> NativeValue:
+    return NativeValue(unboxer.context.get_constant_null(vector))
+
+
+def _length(value: ir.Value) -> int:
+    return getattr(value.type, "count", 1)
+
+
+def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """A pointer to row args[1] of the C-contiguous float32 matrix args[0], typed as args[2]."""
+    matrix = context.make_array(signature.args[0])(context, builder, args[0])
+    row = context.cast(builder, args[1], signature.args[1], types.intp)
+    start = builder.gep(matrix.data, [builder.mul(row, row.type(_length(args[2])))])
+    return builder.bitcast(start, args[2].type.as_pointer())
+
+
+def _call(builder: Any, name: str, result: ir.Type, args: list[Any], **options: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, args, **options)
+
+
+@intrinsic
+def load(_typer: Any, matrix: Any, row: Any, like: Vector) -> Any:
+    """matrix[row], as a vector of the same length as `like`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, signature, args), align=4)
+
+    return like(matrix, row, like), build
+
+
+@intrinsic
+def store(_typer: Any, matrix: Any, row: Any, vector: Vector) -> Any:
+    """matrix[row] = vector"""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _address(context, builder, signature, args), align=4)
+
+    return types.void(matrix, row, vector), build
+
+
+def _prefetch(to_write: bool) -> Any:
+    @intrinsic
+    def prefetch(_typer: Any, array: Any, row: Any, like: Any) -> Any:
+        """Start to bring array[row] into the cache. `like` is a vector or scalar of its size."""
+
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            start = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
+            for offset in range(0, 4 * _length(args[2]), CACHE_LINE):
+                request = [builder.gep(start, [INT(offset)]), INT(int(to_write)), INT(3), INT(1)]
+                _call(builder, "llvm.prefetch.p0", ir.VoidType(), request)
+
+        return types.void(array, row, like), build
+
+    return prefetch
+
+
+will_read, will_write = _prefetch(to_write=False), _prefetch(to_write=True)
+
+
+@intrinsic
+def quad(_typer: Any, _a: Any, _b: Any, _c: Any, _d: Any) -> Any:
+    """A vector of four scalars."""
+
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(FLOAT, 4)(None)
+        for lane, scalar in enumerate(args):
+            vector = builder.insert_element(vector, scalar, INT(lane))
+        return vector
+
+    return Vector(4)(*[types.float32] * 4), build
+
+
+@intrinsic
+def total(_typer: Any, vector: Vector) -> Any:
+    """The sum of a vector's elements."""
+
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        name = f"llvm.vector.reduce.fadd.v{vector.length}f32"
+        return _call(builder, name, FLOAT, [FLOAT(0), args[0]], fastmath=("reassoc",))
+
+    return types.float32(vector), build
+
+
+@intrinsic
+def sqrt(_typer: Any, vector: Vector) -> Any:
+    def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return _call(builder, f"llvm.sqrt.v{vector.length}f32", args[0].type, [args[0]])
+
+    return vector(vector), build
+
+
+def _define(operations: tuple[Any, ...], instruction: str) -> None:
+    """Give vectors an arithmetic operator, whose right side may be a scalar."""
+
+    @intrinsic
+    def apply(_typer: Any, left: Vector, right: Any) -> Any:
+        def build(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+            first, second = args
+            if not isinstance(right, Vector):
+                scalar = context.cast(builder, second, right, types.float32)
+                one = builder.insert_element(first, scalar, INT(0))
+                second = builder.shuffle_vector(one, one, ir.VectorType(INT, left.length)(None))
+            return getattr(builder, instruction)(first, second, flags=("contract",))
+
+        return left(left, right), build
+
+    for operation in operations:
+
+        @overload(operation, strict=False)
+        def _(left: Any, right: Any) -> Any:
+            return (lambda left, right: apply(left, right)) if isinstance(left, Vector) else None
+
+
+_define((operator.add, operator.iadd), "fadd")
+_define((operator.sub,), "fsub")
+_define((operator.mul,), "fmul")
+_define((operator.truediv,), "fdiv")

@@ -1,0 +1,1 @@
+"""The LightningModules: one base, and a short class for each model."""

@@ -1,0 +1,1 @@
+"""The mathematics in PyTorch: tensors in, tensors out."""

@@ -1,0 +1,122 @@
+"""The table: a weight and a vector for each feature. This is the kernels' definition."""
+
+from collections.abc import Sequence
+from itertools import pairwise as neighbours
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import embedding
+
+from fm_lightning.batch import Batch
+from fm_lightning.nn.interactions import pairwise
+
+START_SPREAD = 0.01
+EPSILON = 1e-10
+
+
+class Lookup(NamedTuple):
+    """What a model gets from the table for a batch."""
+
+    linear: Tensor
+    """(rows,): b + Σ w_i x_i."""
+    pairs: Tensor
+    """(rows,): Σ_{i<j} <v_i, v_j> x_i x_j."""
+    fields: Tensor
+    """(rows, fields, rank): Σ x_i v_i within each field. No fields unless asked for."""
+    penalty: Tensor
+    """(): the batch's estimate of the L2 penalty. Zero outside training."""
+
+
+class EmbeddingTable(nn.Module):
+    """One table for all fields, whose step costs nothing for the rows it does not touch.
+
+    The penalty is l2_linear Σ w_i² + l2_factors Σ ‖v_i‖² over all features. A batch charges
+    each occurrence of feature i that feature's term divided by its frequency, which comes to
+    the same on average.
+
+    Args:
+        sizes: Each field's number of features. Their rows follow each other in this order.
+        linear_only: This many leading fields have weights but no vectors.
+        with_fields: Whether a lookup returns each field's vector.
+    """
+
+    rarity: Tensor
+    accumulates = False
+    """Whether gradients are added up over several batches before a step."""
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        rank: int,
+        *,
+        l2_linear: float = 0.0,
+        l2_factors: float = 0.0,
+        linear_only: int = 0,
+        with_fields: bool = False,
+    ) -> None:
+        super().__init__()
+        features = sum(sizes)
+        self.sizes = list(sizes)
+        self.l2_linear, self.l2_factors = l2_linear, l2_factors
+        self.linear_only, self.with_fields = linear_only, with_fields
+        self.bias = nn.Parameter(torch.zeros(1))
+        self.linear = nn.Parameter(torch.zeros(features, 1))
+        self.factors = nn.Parameter(torch.empty(features, rank).normal_(std=START_SPREAD))
+        self.register_buffer("rarity", torch.zeros(features), persistent=False)
+
+    def set_frequencies(self, frequencies: Tensor) -> None:
+        """State how often each feature occurs in a training row, on average."""
+        self.rarity.copy_(torch.where(frequencies > 0, 1 / frequencies, 0))
+
+    @torch.no_grad()
+    def start_from(self, base_rate: float) -> None:
+        """Predict the base rate, and make the features that will never be trained neutral."""
+        self.bias.fill_(torch.tensor(base_rate).logit())
+        self.factors[self.rarity == 0] = 0
+        self.factors[: sum(self.sizes[: self.linear_only])] = 0
+
+    def forward(self, batch: Batch) -> Lookup:
+        first = self.linear_only
+        weights = embedding(batch.indices, self.linear, sparse=True).squeeze(2)
+        # Rank 0 has nothing to look up, and PyTorch has no sparse gradient of that width.
+        factors = self.factors if self.factors.shape[1] else self.factors.detach()
+        vectors = embedding(batch.indices[:, first:], factors, sparse=True)
+        penalty = self._penalty(batch, weights, vectors) if self.training else weights.new_zeros(())
+        if batch.values is not None:
+            weights = weights * batch.values
+            vectors = vectors * batch.values[:, first:, None]
+        bounds = [bound - first for bound in batch.bounds[first:]]
+        fields = _sum_within_fields(vectors, bounds) if self.with_fields else vectors[:, :0]
+        return Lookup(self.bias + weights.sum(1), pairwise(vectors), fields, penalty)
+
+    def _penalty(self, batch: Batch, weights: Tensor, vectors: Tensor) -> Tensor:
+        charges = batch.shares()[:, None] * self.rarity[batch.indices]
+        if batch.values is not None:
+            charges = charges * (batch.values != 0)
+        linear = (charges * weights.square()).sum()
+        factors = (charges[:, self.linear_only :] * vectors.square().sum(2)).sum()
+        return self.l2_linear * linear + self.l2_factors * factors
+
+    @torch.no_grad()
+    def descend(self, squares: Sequence[Tensor], rate: float) -> None:
+        """Take one Adagrad step along the last backward pass, and use its gradients up.
+
+        Args:
+            squares: The summed squares of past gradients, for each of `parameters()`.
+        """
+        for parameter, summed in zip(self.parameters(), squares, strict=True):
+            if parameter.grad is not None:
+                gradient = parameter.grad.to_sparse(1).coalesce()
+                rows, slopes = gradient.indices()[0], gradient.values()
+                summed[rows] = updated = summed[rows] + slopes.square()
+                parameter[rows] -= rate * slopes / (updated.sqrt() + EPSILON)
+                parameter.grad = None
+
+
+def _sum_within_fields(vectors: Tensor, bounds: Sequence[int]) -> Tensor:
+    """(rows, slots, rank) -> (rows, fields, rank)"""
+    if len(bounds) - 1 == vectors.shape[1]:
+        return vectors
+    widths = [stop - start for start, stop in neighbours(bounds)]
+    return torch.stack([field.sum(1) for field in vectors.split(widths, 1)], 1)
