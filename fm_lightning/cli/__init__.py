@@ -1,0 +1,1 @@
+"""The command line: LightningCLI, run folders and what a run prints."""

@@ -1,0 +1,37 @@
+"""A run's TensorBoard events."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from fm_lightning.cli.runs import Run
+
+COMPARED = ("test/auroc", "test/bce", "val/auroc", "val/bce")
+"""The columns of TensorBoard's table of runs."""
+
+
+class Curves(TensorBoardLogger):
+    """Writes into the run's own folder. A resumed run replaces the steps that it repeats."""
+
+    def __init__(self, run: Run, settings: dict[str, Any], first_step: int) -> None:
+        folder = run.folder.absolute()
+        super().__init__(
+            folder.parent, "", folder.name, purge_step=first_step + 1 if first_step else None
+        )
+        self.settings = settings
+
+    def log_hyperparams(self, *_args: Any, **_kwargs: Any) -> None:
+        """Write the run's settings once, and with no placeholder point on the curves."""
+        from torch.utils.tensorboard.summary import hparams
+
+        if not self.hparams:
+            self.hparams = self.settings
+            for summary in hparams(
+                self._sanitize_params(dict(self.settings)), dict.fromkeys(COMPARED)
+            ):
+                self.experiment.file_writer.add_summary(summary)
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """Without Lightning's `epoch` curve, which testing the best weights would turn back."""
+        super().log_metrics({k: v for k, v in metrics.items() if k != "epoch"}, step)

@@ -1,0 +1,57 @@
+"""The entry point of `python train.py` and of `fm-lightning`."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from fm_lightning.cli.training import TrainingCLI
+from fm_lightning.errors import InputError, suggest
+
+USAGE = """usage: fm-lightning COMMAND [options]
+
+  fit       Train a model, then test its best weights.
+  validate  Measure a checkpoint on the validation rows.
+  test      Measure a checkpoint on the test rows.
+
+  fm-lightning fit --model FM --data MovieLens
+  fm-lightning fit --help"""
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    command, *options = (sys.argv[1:] if args is None else args) or ["--help"]
+    with _plain_messages():
+        try:
+            if command in ("-h", "--help"):
+                print(USAGE)
+            elif command in TrainingCLI.COMMANDS:
+                TrainingCLI(command, options)
+            else:
+                hint = suggest(command, TrainingCLI.COMMANDS)
+                raise InputError(f"There is no command {command!r}. {hint}")
+        except (InputError, MisconfigurationException, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise SystemExit(2) from None
+
+
+@contextmanager
+def _plain_messages() -> Iterator[None]:
+    """Show our notices and real warnings as plain lines, and none of Lightning's chatter."""
+    ours, handler = logging.getLogger("fm_lightning"), logging.StreamHandler()
+    ours.setLevel(logging.INFO)
+    ours.addHandler(handler)
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: ours.warning("warning: %s", message)
+            warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
+            warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+            warnings.filterwarnings("ignore", "GPU available but not used")
+            warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`, callbacks")
+            yield
+    finally:
+        ours.removeHandler(handler)

@@ -1,0 +1,72 @@
+"""jsonargparse's errors, cut down to the option, the value and the remedy."""
+
+import inspect
+import re
+from difflib import get_close_matches
+from typing import Any, NoReturn
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from fm_lightning.data.module import DataModule
+from fm_lightning.errors import InputError, suggest
+from fm_lightning.models.base import Model
+from fm_lightning.models.checkpoint import subclasses
+
+BASES: dict[str, type] = {"model": Model, "data": DataModule}
+TYPES = {
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "str": "text",
+    "collections.abc.Sequence": "a list, such as [64, 64]",
+}
+
+
+class Parser(LightningArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        cause: BaseException | None = ex
+        while cause := cause and (cause.__cause__ or cause.__context__):
+            if isinstance(cause, InputError):  # From the parser of a model or a data set.
+                raise cause from None
+        keys = re.findall(r'Parser key "([^"]+)"', message)
+        unknown = r"(?:[Oo]ption '|unrecognized arguments: -*|No action for key .)([^\s='\"]+)"
+        if option := re.search(unknown, message):
+            raise InputError(self._unknown_option(option[1]))
+        if keys and keys[-1] in BASES and "is abstract" in message:
+            raise InputError(f"Give --{keys[-1]} before its options: {choices(keys[-1])}.")
+        if keys and keys[-1] in BASES and (name := re.search(r"Given value: ([\w.]+)$", message)):
+            hint = suggest(name[1], subclasses(BASES[keys[-1]]))
+            raise InputError(f"--{keys[-1]} cannot be {name[1]!r}. {hint}")
+        expected = re.findall(r"Expected a (?:<class '([\w.]+)'>|typing.Literal\[(.*)\])", message)
+        values = re.findall(r"(?:Got|Given) value: (?!NestedArg|Namespace|\{)(.*)", message)
+        if keys and expected and values:
+            kinds = [TYPES.get(kind, kind) or f"one of {among}" for kind, among in expected]
+            wanted = " or ".join(dict.fromkeys(kind for kind in kinds if kind != "NoneType"))
+            raise InputError(f"{keys[-1]} must be {wanted}, not {values[0]!r}.")
+        message = re.sub(r'Parser key "([^"]+)":', r"--\1:", message)
+        raise InputError(" ".join(message.split())[:400])
+
+    def _unknown_option(self, name: str) -> str:
+        """Within a model or a data set, jsonargparse gives the name without its group."""
+        commands = self._subcommands_action.choices.values() if self._subcommands_action else []
+        options = {
+            action.dest: action.dest for each in (self, *commands) for action in each._actions
+        }
+        owners = []
+        for group, base in BASES.items():
+            for owner, kind in subclasses(base).items():
+                arguments = inspect.signature(kind).parameters
+                options |= {argument: f"{group}.{argument}" for argument in arguments}
+                owners += [owner] * (name in arguments)
+        if owners:
+            return f"{name!r} goes under --{options[name]}, and only with {' or '.join(owners)}."
+        nearest = get_close_matches(name, options, n=1)
+        hint = f"Did you mean --{options[nearest[0]]}?" if nearest else "See --help."
+        return f"There is no option {name!r}. {hint}"
+
+
+def choices(group: str) -> str:
+    return " or ".join(subclasses(BASES[group]))

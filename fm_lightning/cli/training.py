@@ -1,0 +1,247 @@
+"""`fit`, `validate` and `test`: LightningCLI, with a folder for each run."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from jsonargparse import Namespace
+from lightning import Trainer
+from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from fm_lightning.cli import report
+from fm_lightning.cli.callbacks import MONITOR, BestAndLast, Patience, WholeFiles
+from fm_lightning.cli.curves import Curves
+from fm_lightning.cli.parser import Parser, choices
+from fm_lightning.cli.progress import Progress
+from fm_lightning.cli.runs import Run, find_checkpoint
+from fm_lightning.data.module import DataModule
+from fm_lightning.errors import InputError, require
+from fm_lightning.files import replacing
+from fm_lightning.models.base import Model
+from fm_lightning.models.checkpoint import KEY, read_checkpoint, subclasses
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FORMAT = 1
+TRAINER_DEFAULTS = {
+    "default_root_dir": "runs",
+    "max_epochs": 30,
+    "devices": 1,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+}
+
+
+class TrainingCLI(LightningCLI):
+    COMMANDS = ("fit", "validate", "test")
+
+    model: Model
+    datamodule: DataModule
+
+    def __init__(self, command: str, options: Sequence[str]) -> None:
+        self.command, self.options = command, options
+        self.run: Run | None = None
+        self.checkpoints: BestAndLast | None = None
+        self.first_step = 0
+        super().__init__(
+            Model,
+            DataModule,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            seed_everything_default=0,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            parser_class=Parser,
+            parser_kwargs={"prog": "fm-lightning"},
+            args=[command, *options],
+        )
+
+    # Options
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that was asked for, since each parser takes a while to build."""
+        return {
+            self.command: LightningCLI.subcommands()[self.command] | {"verbose", "weights_only"}
+        }
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
+        # A checkpoint can stand in for the model.
+        parser.add_lightning_class_args(Model, "model", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(DataModule, "data", subclass_mode=True, required=False)
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--name",
+            type=str | None,
+            help="The runs' folder under the root. By default, the config file's name.",
+        )
+        parser.add_argument(
+            "--patience",
+            type=int | None,
+            default=3,
+            help="Stop after this many validations with no better log loss; null never stops.",
+        )
+
+    @property
+    def settings(self) -> Namespace:
+        return self.config[self.command]
+
+    def _parse_ckpt_path(self) -> None:
+        """In place of Lightning's, which imports whatever class a checkpoint names."""
+        settings = self.settings
+        if not settings.data:
+            raise InputError(f"Give --config FILE, or --data: {choices('data')}.")
+        settings.name = settings.name or self._default_name()
+        given = settings.ckpt_path or (None if self.command == "fit" else "best")
+        if given:
+            path = find_checkpoint(str(given), self._runs_folder())
+            settings.ckpt_path, self.run = str(path), Run.holding(path)
+            self._adopt_model(read_checkpoint(path))
+        if not self.settings.model:
+            raise InputError(f"Give --config FILE, or --model: {choices('model')}.")
+
+    def _default_name(self) -> str:
+        files = [each for each in self.settings.config or [] if each]
+        if files:
+            return Path(str(files[0])).stem
+        chosen = (self.settings.model, self.settings.data)
+        return "_".join(_class_name(each) for each in chosen if each).lower()
+
+    def _runs_folder(self) -> Path:
+        return Path(
+            self.settings.trainer.default_root_dir or "runs", self.settings.name
+        ).expanduser()
+
+    def _adopt_model(self, checkpoint: dict[str, Any]) -> None:
+        """Take the model's settings from the checkpoint, but for those typed as options."""
+        name, chosen = checkpoint[KEY]["model"], self.settings.model
+        if chosen and _class_name(chosen) != name:
+            path = self.settings.ckpt_path
+            raise InputError(
+                f"{path} holds a {name}, but the model given is a {_class_name(chosen)}."
+            )
+        typed = re.findall(r"--model(?:\.init_args)?\.(\w+)", " ".join(self.options))
+        stored = checkpoint["hyper_parameters"]
+        adopted = {key: value for key, value in stored.items() if key not in (*typed, "backend")}
+        for key, value in adopted.items() if chosen else ():
+            configured = chosen.init_args.get(key)
+            if json.dumps(configured) != json.dumps(value) and configured != value:
+                logger.info("Using the checkpoint's %s: %s, not %s.", key, value, configured)
+        if not chosen and name not in subclasses(Model):
+            raise InputError(
+                f"{self.settings.ckpt_path} holds a {name}. Give its class as --model."
+            )
+        model = {"class_path": chosen.class_path if chosen else name, "init_args": adopted}
+        self.config = self.parser.parse_object({self.command: {"model": model}}, self.config)
+        self.first_step = checkpoint["global_step"]
+
+    # Objects
+
+    def instantiate_classes(self) -> None:
+        try:
+            self.config_init = self.parser.instantiate(self.config)
+        except ValueError as error:
+            # jsonargparse buries a constructor's own error among those of other types it tried.
+            raise (error.__cause__ if isinstance(error.__cause__, InputError) else error) from None
+        self.model = self._get(self.config_init, "model")
+        self.datamodule = self._get(self.config_init, "data")
+        # Before a folder is made, so that a mistake in the data leaves no empty run behind.
+        self.datamodule.setup(self.command)
+        print(report.describe(self.datamodule))
+        if self.command == "fit" and not self.settings.ckpt_path:
+            self.datamodule.encoded(self.datamodule.fit_encoder())
+        self.trainer = self.instantiate_trainer()
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        given = dict(self._get(self.config_init, "trainer")) | kwargs
+        callbacks, loggers = _listed(given["callbacks"]), _listed(given["logger"])
+        if given["accelerator"] == "auto" and not torch.cuda.is_available():
+            given["accelerator"] = "cpu"  # Never Apple's GPU, which lacks sparse gradients.
+        has_bar = any(isinstance(each, ProgressBar) for each in callbacks)
+        if given["enable_progress_bar"] is not False and not has_bar:
+            callbacks.append(Progress())
+        if self.command == "fit" and (patience := self.settings.patience) is not None:
+            require(patience >= 1, "--patience", patience, "at least 1, or null")
+            callbacks.append(Patience(patience))
+        if given["devices"] not in (1, "1", "auto") and not isinstance(given["devices"], list):
+            raise InputError("Training runs in one process. Set --trainer.devices 1.")
+        if self.command != "fit" or given["fast_dev_run"] or given["enable_checkpointing"] is False:
+            given["enable_checkpointing"] = False
+        else:
+            self.run = self.run or Run.create(self._runs_folder())
+            self.checkpoints = BestAndLast(self.run)
+            callbacks += [self.checkpoints, LambdaCallback(on_train_start=self._save_config)]
+            if given["logger"] is not False:
+                loggers.insert(0, Curves(self.run, self._hyperparameters(), self.first_step))
+        given["plugins"] = [*_listed(given["plugins"]), WholeFiles()]
+        given["callbacks"], given["logger"] = callbacks, loggers
+        try:
+            return Trainer(**given)
+        except ValueError as error:
+            raise InputError(f"--trainer: {error}") from None
+
+    def _hyperparameters(self) -> dict[str, Any]:
+        # TensorBoard shows the first five in alphabetical order, so the data's come last.
+        source = {f"source/{k}": v for k, v in self.settings.data.init_args.items()}
+        names = {"model": type(self.model).__name__, "data": self.datamodule.title}
+        return names | dict(self.model.hparams) | source
+
+    def _save_config(self, *_: Any) -> None:
+        assert self.run is not None
+        settings = self.settings.clone()
+        settings.ckpt_path = None
+        text = self._parser(self.command).dump(settings, skip_unset=False)
+        with replacing(self.run.config) as path:
+            path.write_text(f"# fm-lightning run config, format {CONFIG_FORMAT}\n{text}", "utf-8")
+
+    # Commands
+
+    def fit(self, model: Model, datamodule: DataModule, ckpt_path: str | None) -> None:
+        self.trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
+        if self.checkpoints is None:
+            self.test(model, datamodule, None)
+            return
+        run, best = self.checkpoints.run, self.checkpoints.run.checkpoint("best")
+        if not best.exists():
+            raise InputError("No step was taken. See --trainer.max_epochs and --trainer.max_steps.")
+        figures = dict(self.checkpoints.best)
+        if MONITOR not in figures:
+            figures |= self._measure(self.trainer.validate, str(best))
+        figures |= self.test(model, datamodule, str(best))
+        with replacing(run.metrics) as path:
+            path.write_text(json.dumps(dict(sorted(figures.items())), indent=2) + "\n")
+        print(report.whereabouts(run, self.checkpoints.best_step, bool(self.trainer.loggers)))
+
+    def validate(self, model: Model, datamodule: DataModule, ckpt_path: str) -> None:
+        figures = self._measure(self.trainer.validate, ckpt_path)
+        print(report.results(model, datamodule, "val", figures))
+
+    def test(self, model: Model, datamodule: DataModule, ckpt_path: str | None) -> dict[str, float]:
+        figures = self._measure(self.trainer.test, ckpt_path)
+        if figures:
+            print(report.results(model, datamodule, "test", figures))
+        return figures
+
+    def _measure(self, evaluate: Callable[..., Any], ckpt_path: str | None) -> dict[str, float]:
+        arguments = {"ckpt_path": ckpt_path, "verbose": False, "weights_only": True}
+        results = evaluate(self.model, datamodule=self.datamodule, **arguments)
+        return dict(results[0]) if results else {}
+
+
+def _class_name(chosen: Namespace) -> str:
+    return chosen.class_path.rpartition(".")[2]
+
+
+def _listed(given: Any) -> list[Any]:
+    """A Trainer argument that may be off, on, one object or several, as a list of objects."""
+    if given is None or isinstance(given, bool):
+        return []
+    return list(given) if isinstance(given, Sequence) else [given]

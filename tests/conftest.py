@@ -1,0 +1,79 @@
+"""Small generated data in the real layouts, and ways to run the product on it."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from samples import write_movielens
+
+from fm_lightning.cli.main import main
+from fm_lightning.data.generated import write_click_log
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _loopback_only(monkeypatch):
+    """Every source of data is a closed port, unless a test serves it."""
+    closed = "http://127.0.0.1:9"
+    monkeypatch.setattr("fm_lightning.data.movielens.sources.SITES", (closed,))
+    monkeypatch.setattr("fm_lightning.data.criteo.SAMPLE_URL", f"{closed}/dac_sample.tar.gz")
+    for name in [name for name in os.environ if name.startswith("PIP_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_INDEX_URL", closed)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+
+@pytest.fixture(scope="session")
+def movielens_root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("movielens")
+    for variant in ("100k", "1m", "latest-small", "25m", "32m"):
+        write_movielens(root, variant, np.random.default_rng(0))
+    return str(root)
+
+
+@pytest.fixture(scope="session")
+def click_log(tmp_path_factory):
+    path = tmp_path_factory.mktemp("criteo") / "generated.txt"
+    write_click_log(path, rows=1500)
+    return str(path)
+
+
+@pytest.fixture
+def real_data():
+    folder = os.environ.get("FM_LIGHTNING_TEST_DATA")
+    if not folder:
+        pytest.skip("FM_LIGHTNING_TEST_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command, and return what it printed."""
+
+    def run(*args):
+        capsys.readouterr()
+        main([str(arg) for arg in args])
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refusal(cli, capsys):
+    """Run a command that must fail, and return its message."""
+
+    def run(*args):
+        with pytest.raises(SystemExit) as stop:
+            cli(*args)
+        message = capsys.readouterr().err
+        assert stop.value.code not in (0, None)
+        assert len(message[message.index("error: ") :].splitlines()) <= 6
+        return message
+
+    return run

@@ -1,0 +1,87 @@
+"""Generated rows, and helpers that several test files share."""
+
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+
+from fm_lightning.features.records import Records
+from fm_lightning.models.base import Model
+from fm_lightning.models.checkpoint import subclasses
+
+CONFIGS = Path(__file__).parent.parent / "configs"
+MODELS = [kind for kind in subclasses(Model).values() if kind.__module__.startswith("fm_lightning")]
+GENRES = {1: "Action", 5: "Comedy", 8: "Drama", 18: "Western"}
+
+
+def records(**columns):
+    table = pa.table(columns)
+    return Records.located(table, "sample, row", np.arange(1, len(table) + 1))
+
+
+def trainer(**settings):
+    quiet = {
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    return L.Trainer(**quiet | settings)
+
+
+def fit(kind, data, seed=0, epochs=2, settings=None, **arguments):
+    """A trained model and its Trainer."""
+    torch.manual_seed(seed)
+    model, fitter = kind(**arguments), trainer(max_epochs=epochs, **settings or {})
+    fitter.fit(model, data)
+    return model, fitter
+
+
+def assert_same(first, second):
+    """Bit for bit."""
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def write_movielens(root, variant, rng, rows=3000):
+    """60 users and 40 films, in that variant's layout. Tastes follow a planted model."""
+    folder = Path(root) / f"ml-{variant}"
+    folder.mkdir(parents=True)
+    user, movie = rng.integers(1, 61, rows), rng.integers(1, 41, rows)
+    stars = 3 + rng.normal(size=61)[user] + rng.normal(size=41)[movie] + rng.normal(size=rows) / 2
+    ratings = pd.DataFrame(
+        {
+            "userId": user,
+            "movieId": movie,
+            "rating": stars.round().clip(1, 5).astype(int),
+            "timestamp": 880_000_000 + rng.integers(0, 20 * 86400, rows),
+        }
+    )
+    flags = np.zeros((40, 19), int)
+    for row in flags:
+        row[rng.choice(list(GENRES), rng.integers(1, 4), replace=False)] = 1
+    genres = ["|".join(GENRES[i] for i in np.flatnonzero(row)) for row in flags]
+    films = [(i, f'Café "{i}": Part, Two ({1990 + i % 5})', genres[i - 1]) for i in range(1, 41)]
+    users = [(i, 18 + i, "MF"[i % 2], f"job{i % 4}", "01234") for i in range(1, 61)]
+
+    def write(name, separator, lines):
+        text = "".join(separator.join(map(str, line)) + "\n" for line in lines)
+        (folder / name).write_bytes(text.encode("latin-1"))
+
+    if variant == "100k":
+        write("u.data", "\t", ratings.to_numpy())
+        items = [(i, t, f"01-Jan-{1990 + i % 5}", "", "", *flags[i - 1]) for i, t, _ in films]
+        write("u.item", "|", [(i, t.replace('"', ""), *rest) for i, t, *rest in items])
+        write("u.user", "|", users)
+    elif variant == "1m":
+        write("ratings.dat", "::", ratings.to_numpy())
+        write("movies.dat", "::", films)
+        write("users.dat", "::", [(i, sex, age, *rest) for i, age, sex, *rest in users])
+    else:
+        ratings.astype({"rating": float}).to_csv(folder / "ratings.csv", index=False)
+        movies = pd.DataFrame(films, columns=["movieId", "title", "genres"])
+        movies.to_csv(folder / "movies.csv", index=False)
+    return folder

@@ -1,0 +1,108 @@
+"""The kernels, stepped side by side with the PyTorch definition."""
+
+import pytest
+import torch
+from samples import assert_same
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from fm_lightning.batch import Ragged, Rows
+from fm_lightning.kernels.table import KernelTable
+from fm_lightning.nn.optimizer import AdagradAdam
+from fm_lightning.nn.table import EmbeddingTable
+
+SIZES = [2, 3, 50, 7]
+BATCH, COUNT = 16, 3 * 16 + 1  # The last batch has one row.
+
+
+def make_rows(rich, count=COUNT):
+    """Few features, so that ids repeat. Rich rows have values, a list and weights."""
+    torch.manual_seed(1)
+    starts = [0, 2, 5, 55]
+    columns = [
+        start + torch.randint(size, (count,)) for start, size in zip(starts, SIZES, strict=True)
+    ]
+    indices, labels = torch.stack(columns, 1).int(), torch.randint(2, (count,)).float()
+    if not rich:
+        return Rows(indices, None, [], labels)
+    lengths = torch.randint(1, 5, (count,))
+    items = torch.randint(55, 62, (int(lengths.sum()),), dtype=torch.int32)
+    lists = [Ragged(items, lengths.cumsum(0) - lengths, lengths, lengths**-0.5)]
+    values = torch.randn(count, 3) * (torch.rand(count, 3) > 0.1)
+    return Rows(indices[:, :3], values, lists, labels, torch.rand(count) + 0.1)
+
+
+def make_table(kind, rows, rank, **settings):
+    torch.manual_seed(2)
+    table = kind(SIZES, rank, l2_linear=0.02, l2_factors=0.05, **settings)
+    with torch.no_grad():
+        table.factors *= 30
+        table.linear.normal_(std=0.3)
+    table.set_frequencies(rows.frequencies(torch.arange(len(rows)), sum(SIZES)))
+    return table, AdagradAdam(table, 0.1, [], 1e-3)
+
+
+def step_through(table, optimizer, rows):
+    """Every output of the lookup enters the loss. Return the logits and the penalties."""
+    logits, penalties = [], []
+    for some in torch.arange(len(rows)).split(BATCH):
+        batch = rows.take(some).as_batch()
+        lookup = table(batch)
+        deep = (lookup.fields.sin().sum(2) * torch.arange(1, 1 + lookup.fields.shape[1])).sum(1)
+        logits.append(lookup.linear + lookup.pairs + deep / 4)
+        penalties.append(lookup.penalty.expand(len(some)))
+        loss = binary_cross_entropy_with_logits(
+            logits[-1], batch.labels, batch.shares(), reduction="sum"
+        )
+        (loss + lookup.penalty).backward()
+        optimizer.step()
+    return torch.cat(logits).detach(), torch.cat(penalties).mean().detach()
+
+
+def state(table, optimizer):
+    return table.state_dict(), optimizer.adagrad()[0]
+
+
+@pytest.mark.parametrize(
+    ("rank", "rich", "with_fields"),
+    [(16, False, False), (16, True, True), (0, True, False), (5, True, True), (70, False, True)],
+)
+def test_lookup_and_update_match_pytorch(rank, rich, with_fields):
+    rows, results = make_rows(rich), []
+    for kind in (EmbeddingTable, KernelTable):
+        pair = make_table(kind, rows, rank, linear_only=int(rich), with_fields=with_fields)
+        results.append((step_through(*pair, rows), state(*pair)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(("rank", "rich"), [(16, False), (16, True), (0, True)])
+def test_many_fm_steps_in_one_call_match_pytorch(rank, rich):
+    rows = make_rows(rich)
+    pair = make_table(EmbeddingTable, rows, rank, linear_only=int(rich))
+    expected = step_through(*pair, rows), state(*pair)
+    table, optimizer = make_table(KernelTable, rows, rank, linear_only=int(rich))
+    outputs = table.train_fm(rows.as_batch(), BATCH, *optimizer.adagrad())
+    torch.testing.assert_close((outputs, state(table, optimizer)), expected, rtol=1e-4, atol=2e-5)
+
+
+def test_the_weights_do_not_depend_on_the_number_of_threads():
+    rows, results, usual = make_rows(rich=True, count=2000), [], torch.get_num_threads()
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            table, optimizer = make_table(KernelTable, rows, 16)
+            table.train_fm(rows.as_batch(), 300, *optimizer.adagrad())
+            results.append(state(table, optimizer))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(usual)
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("kind", [EmbeddingTable, KernelTable])
+def test_a_step_leaves_untouched_rows_alone_even_with_l2(kind):
+    rows = make_rows(rich=False)
+    table, optimizer = make_table(kind, rows, 16)
+    before = table.factors.detach().clone()
+    step_through(table, optimizer, rows.take(torch.arange(3)))
+    changed = (table.factors != before).any(1).nonzero()[:, 0]
+    assert changed.tolist() == rows.indices[:3].unique().tolist()

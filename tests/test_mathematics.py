@@ -1,0 +1,125 @@
+"""The PyTorch definition, against formulas written out."""
+
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
+
+from fm_lightning.batch import Batch, Ragged, Rows
+from fm_lightning.nn.dropout import Dropout
+from fm_lightning.nn.interactions import MLP, pairwise
+from fm_lightning.nn.metrics import BinaryMetrics
+from fm_lightning.nn.optimizer import AdagradAdam
+from fm_lightning.nn.table import EmbeddingTable
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def test_pairwise_is_the_sum_over_all_pairs():
+    vectors = torch.randn(5, 6, 3)
+    expected = [sum(a @ b for a, b in combinations(row, 2)) for row in vectors]
+    torch.testing.assert_close(pairwise(vectors), torch.stack(expected))
+
+
+def test_the_mlp_is_relu_layers_over_the_vectors_side_by_side():
+    mlp, vectors = MLP(6, [4, 3], dropout=0.5).eval(), torch.randn(5, 2, 3)
+    w1, b1, w2, b2, w3 = mlp.parameters()
+    expected = [
+        w3[0] @ (w2 @ (w1 @ torch.cat(list(row)) + b1).relu() + b2).relu() for row in vectors
+    ]
+    torch.testing.assert_close(mlp(vectors), torch.stack(expected))
+
+
+def test_a_lookup_is_the_fm_formula_with_values_lists_and_a_linear_only_field():
+    table = EmbeddingTable([2, 3, 4], rank=3, linear_only=1, with_fields=True)
+    for parameter in table.parameters():
+        torch.nn.init.normal_(parameter)
+    indices = torch.tensor([[1, 2, 5, 8], [0, 4, 6, 6]], dtype=torch.int32)
+    values = torch.tensor([[2.5, 1, 0.7, 0.7], [1, -3, 1, 0]])
+    lookup = table(Batch(indices, values, (0, 1, 2, 4), torch.zeros(2), None))
+    w, v = table.linear[:, 0], table.factors
+    for row, (i, x) in enumerate(zip(indices, values, strict=True)):
+        linear = table.bias[0] + sum(w[i[a]] * x[a] for a in range(4))
+        pairs = sum(v[i[a]] @ v[i[b]] * x[a] * x[b] for a, b in combinations([1, 2, 3], 2))
+        fields = torch.stack([v[i[1]] * x[1], v[i[2]] * x[2] + v[i[3]] * x[3]])
+        actual = lookup.linear[row], lookup.pairs[row], lookup.fields[row]
+        torch.testing.assert_close(actual, (linear, pairs, fields))
+
+
+def test_the_penalty_over_an_epoch_has_the_gradient_of_the_whole_table_formula():
+    lengths = torch.randint(1, 4, (60,))
+    items = torch.randint(8, 14, (int(lengths.sum()),), dtype=torch.int32)
+    genres = Ragged(items, lengths.cumsum(0) - lengths, lengths, lengths**-0.5)
+    rows = Rows((torch.rand(60, 1) ** 2 * 8).int(), None, [genres])
+    table = EmbeddingTable([8, 6], rank=2, l2_linear=0.3, l2_factors=0.7)
+    torch.nn.init.normal_(table.linear)
+    table.set_frequencies(rows.frequencies(torch.arange(60), 14))
+    assert table.rarity.all()
+    batches = torch.arange(60).split(10)
+    mean = sum(table(rows.take(some).as_batch()).penalty for some in batches) / len(batches)
+    mean.backward()
+    whole = 0.3 * table.linear.square().sum() + 0.7 * table.factors.square().sum()
+    torch.testing.assert_close(mean, whole)
+    torch.testing.assert_close(table.linear.grad.to_dense(), 2 * 0.3 * table.linear)
+    torch.testing.assert_close(table.factors.grad.to_dense(), 2 * 0.7 * table.factors)
+
+
+def test_the_optimizer_is_adagrad_on_the_table_and_adam_on_the_rest():
+    table, scale = EmbeddingTable([4, 5], rank=3), torch.nn.Parameter(torch.tensor([2.0]))
+    copies = [each.detach().clone().requires_grad_() for each in (*table.parameters(), scale)]
+    ours = AdagradAdam(table, 0.1, [scale], 0.01)
+    theirs = torch.optim.Adagrad(copies[:3], 0.1), torch.optim.Adam(copies[3:], 0.01)
+    for _ in range(4):
+        indices = torch.stack([torch.randint(0, 4, (3,)), torch.randint(4, 9, (3,))], 1)
+        lookup = table(Batch(indices.int(), None, (0, 1, 2), torch.zeros(3), None))
+        (scale * (lookup.linear + lookup.pairs) - 1).square().sum().backward()
+        bias, linear, factors, their_scale = copies
+        logits = bias + linear[indices].sum((1, 2)) + factors[indices].prod(1).sum(1)
+        (their_scale * logits - 1).square().sum().backward()
+        for optimizer in (ours, *theirs):
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close([*table.parameters(), scale], copies)
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    dropout, ones = Dropout(0.3), torch.ones(999, 101)
+    first, second = dropout(ones), dropout(ones)
+    assert (first == 0).float().mean().item() == pytest.approx(0.3, abs=0.005)
+    assert first.mean().item() == pytest.approx(1, abs=0.01)
+    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.09, abs=0.005)
+    assert dropout.eval()(ones) is ones
+
+
+@pytest.mark.parametrize(
+    ("centre", "spread"),
+    [(0, 1), (0.5, 0.1), (-6.5, 1), (20, 2)],
+    ids=["usual", "logits that look like probabilities", "rare clicks", "saturated"],
+)
+@pytest.mark.parametrize("weighted", [False, True])
+def test_metrics_agree_with_scikit_learn(centre, spread, weighted):
+    rng = np.random.default_rng(0)
+    noise = rng.normal(size=20_000)
+    labels = (noise + rng.normal(size=20_000) > (3.5 if centre < 0 else 0)).astype(np.float32)
+    logits = (centre + spread * noise).astype(np.float32)
+    weights = rng.exponential(size=20_000).astype(np.float32) if weighted else None
+    metrics = BinaryMetrics()
+    for some in np.array_split(np.arange(20_000), 7):
+        parts = (
+            None if part is None else torch.tensor(part[some]) for part in (logits, labels, weights)
+        )
+        metrics.update(*parts)
+    scores = 1 / (1 + np.exp(-logits.astype(float)))
+    assert {name: value.item() for name, value in metrics.compute().items()} == pytest.approx(
+        {
+            "bce": log_loss(labels, scores, sample_weight=weights),
+            "auroc": roc_auc_score(labels, logits, sample_weight=weights),
+            "accuracy": accuracy_score(labels, logits > 0, sample_weight=weights),
+        },
+        abs=2e-5,
+    )

@@ -1,0 +1,52 @@
+"""The shipped configs keep their accuracy on the real data sets."""
+
+import json
+from pathlib import Path
+
+import pytest
+from samples import CONFIGS
+
+from fm_lightning import MovieLens
+
+pytestmark = pytest.mark.real_data
+
+
+def fit(cli, *options):
+    cli("fit", "--name", "real", *options)
+    return json.loads(Path("runs/real/version_0/metrics.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("config", "auroc", "bce"),
+    [
+        ("fm", 0.802, 0.369),
+        ("fm_context", 0.806, 0.366),
+        ("deepfm_context", 0.810, 0.362),
+        ("deepfm_criteo", 0.754, 0.450),
+    ],
+)
+def test_accuracy(cli, real_data, config, auroc, bce):
+    criteo = ["--data.path", real_data / "criteo/criteo-28k.txt"]
+    data = criteo if "criteo" in config else ["--data.root", real_data]
+    figures = fit(cli, "--config", CONFIGS / f"{config}.yaml", *data)
+    assert figures["test/auroc"] >= auroc
+    assert figures["test/bce"] <= bce
+
+
+def test_the_classic_set_up_learns_the_tutorials_sample(cli, real_data):
+    path = real_data / "criteo/criteo_sample.txt"
+    figures = fit(cli, "--config", CONFIGS / "deepfm_criteo_classic.yaml", "--data.path", path)
+    assert figures["train/auroc"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("variant", "folder", "rows", "first"),
+    [
+        ("1m", "ml-1m-sample", 10_000, ["One Flew Over the Cuckoo's Nest (1975)", "1975"]),
+        ("latest-small", "ml-latest-small", 100_836, ["Toy Story (1995)", "1995"]),
+    ],
+)
+def test_the_other_layouts_are_read(real_data, variant, folder, rows, first):
+    Path(f"ml-{variant}").symlink_to(real_data / folder)
+    table = MovieLens(".", variant, context=True).records.table
+    assert (len(table), [table[name][0].as_py() for name in ("title", "year")]) == (rows, first)
