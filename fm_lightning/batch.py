@@ -1,5 +1,6 @@
 """Encoded rows: what the data side hands to the model side."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -24,19 +25,37 @@ class Batch(NamedTuple):
     """(rows,), 0 or 1. Zeros for rows that are only to be scored."""
     weights: Tensor | None
     """(rows,), or None when all are 1."""
+    groups: Tensor | None = None
+    """(rows,): a number for each row's group, if AUROC within groups is asked for."""
+    total: float | None = None
+    """If processes share a batch: the whole batch's weight, divided by their number."""
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        tensors = {name: part for name, part in self._asdict().items() if isinstance(part, Tensor)}
-        moved: dict[str, Any] = {
-            name: part.to(device, non_blocking=non_blocking) for name, part in tensors.items()
-        }
-        return self._replace(**moved)
+        return self._apply(lambda part: part.to(device, non_blocking=non_blocking))
 
     def shares(self) -> Tensor:
         """Each row's part in a mean over the batch."""
         if self.weights is None:
             return torch.full_like(self.labels, 1 / len(self.labels))
+        if self.total is not None:
+            return self.weights / (self.total or 1)
         return self.weights / self.weights.sum().clamp(min=torch.finfo(self.weights.dtype).tiny)
+
+    def shard(self, process: int, processes: int) -> "Batch":
+        """One process's rows. All get as many, so some may get a row that weighs nothing."""
+        rows = len(self.labels)
+        each = -(-rows // processes)
+        mine = torch.arange(process * each, (process + 1) * each)
+        whole = self._replace(weights=torch.ones(rows)) if self.weights is None else self
+        taken = whole._apply(lambda part: part[mine.clamp(max=rows - 1)])
+        assert taken.weights is not None
+        assert whole.weights is not None
+        total = whole.weights.sum().item() / processes
+        return taken._replace(weights=taken.weights * (mine < rows), total=total)
+
+    def _apply(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        parts: list[Any] = [change(part) if isinstance(part, Tensor) else part for part in self]
+        return Batch(*parts)
 
 
 @dataclass(frozen=True)
@@ -71,6 +90,7 @@ class Rows:
     lists: list[Ragged] = field(default_factory=list)
     labels: Tensor | None = None
     weights: Tensor | None = None
+    groups: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -93,18 +113,22 @@ class Rows:
             values = torch.cat([values, more_values], 1)
             bounds.append(indices.shape[1])
         labels = torch.zeros(len(self)) if self.labels is None else self.labels
-        return Batch(indices, values, tuple(bounds), labels, self.weights)
+        return Batch(indices, values, tuple(bounds), labels, self.weights, self.groups)
 
-    def frequencies(self, chosen: Tensor, features: int) -> Tensor:
-        """How often each feature occurs in one of the chosen rows, on average."""
-        counts = torch.zeros(features, dtype=torch.float64)
-        for some in chosen.split(max(2**14, features // 16)):
-            batch = self.take(some).as_batch()
-            present = None if batch.values is None else (batch.values != 0).double()
-            counts += torch.bincount(
-                batch.indices.view(-1), present if present is None else present.view(-1), features
-            )
-        return (counts / len(chosen)).float()
+    def frequencies(self, features: int) -> Tensor:
+        """How often each feature occurs in a row, on average."""
+        counts, total = torch.zeros(features, dtype=torch.float64), 0.0
+        step = max(2**14, features // 32)  # Each round costs a pass over all features.
+        for start in range(0, len(self), step):
+            batch = self.take(torch.arange(start, min(start + step, len(self)))).as_batch()
+            total += len(batch.labels) if batch.weights is None else batch.weights.sum().item()
+            amounts = None if batch.values is None else batch.values != 0
+            if batch.weights is not None:
+                amounts = batch.weights[:, None] * (1 if amounts is None else amounts)
+            if amounts is not None:
+                amounts = amounts.double().expand(batch.indices.shape).flatten()
+            counts += torch.bincount(batch.indices.flatten(), amounts, features)
+        return (counts / (total or 1)).float()
 
 
 @dataclass

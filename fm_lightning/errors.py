@@ -8,11 +8,13 @@ class InputError(ValueError):
     """A file or an option is wrong. The message names it, and the remedy."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str], list_them: bool = True) -> str:
     """A sentence that offers the nearest known word or, failing that, lists some."""
     known = list(known)
     if nearest := get_close_matches(word, known, n=1):
         return f"Did you mean {nearest[0]!r}?"
+    if not (list_them and known):
+        return ""
     return f"There are: {', '.join(known[:12])}{', ...' if len(known) > 12 else '.'}"
 
 

@@ -85,3 +85,27 @@ def write_movielens(root, variant, rng, rows=3000):
         movies = pd.DataFrame(films, columns=["movieId", "title", "genres"])
         movies.to_csv(folder / "movies.csv", index=False)
     return folder
+
+
+def clicks(rows=2000, seed=0):
+    """A generated log with a column of every sort. Clicks follow a planted model."""
+    rng = np.random.default_rng(seed)
+    user, item, price = (
+        rng.integers(0, 30, rows),
+        rng.integers(0, 20, rows),
+        rng.lognormal(3, 1, rows),
+    )
+    logit = np.sin(user * 7) * 1.5 + np.cos(item * 5) - np.log(price) + 2
+    tags = ["|".join(rng.choice(list("abcde"), rng.integers(0, 4))) for _ in range(rows)]
+    seconds = 1_709_251_200 + 60 * rng.integers(0, 20 * 1440, rows)
+    return pd.DataFrame(
+        {
+            "request": [f"{i:05}" for i in range(rows)],
+            "user_id": user + 100,
+            "item": [f"é{i}" for i in item],
+            "price": price.round(2),
+            "tags": tags,
+            "seen at": pd.to_datetime(seconds, unit="s"),
+            "clicked": (rng.random(rows) < 1 / (1 + np.exp(-logit))).astype(int),
+        }
+    )

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 FIGURES = {
     f"{part}/{name}" for part in ("train", "val", "test") for name in ("bce", "auroc", "accuracy")
 }
-FIGURES |= {"train/loss", "train/l2"}
+FIGURES |= {"train/loss", "train/l2", "test/normalized_entropy", "test/calibration"}
 
 
 def metrics(name, version=0):
@@ -47,6 +47,11 @@ def test_every_config_fits_and_fills_its_run_folder(cli, config, movielens_root,
     assert {path.name for path in folder.glob("checkpoints/*")} == {"best.ckpt", "last.ckpt"}
     events = EventAccumulator(str(folder)).Reload()
     assert set(events.Tags()["scalars"]) == set(figures)
+    assert set(events.Tags()["images"]) >= {
+        "plots/roc",
+        "plots/precision_recall",
+        "plots/calibration",
+    }
     assert b"l2_factors" in events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
 
 

@@ -11,7 +11,7 @@ from fm_lightning.data.criteo import COLUMNS, COUNTS
 
 def batch(path):
     data = Criteo(str(path))
-    return data.encoded(data.fit_encoder()).as_batch()[::3]  # The indices and the labels.
+    return data.encoded(data.encoder).parts[0].as_batch()[::3]  # The indices and the labels.
 
 
 def as_kaggle(frame):

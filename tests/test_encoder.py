@@ -6,13 +6,14 @@ import torch
 from samples import assert_same, records
 
 from fm_lightning import InputError
-from fm_lightning.features.categories import Categorical, Day, List
+from fm_lightning.features.categories import Categorical, Cross, Hashed, List
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.numbers import Bucketed, Number
+from fm_lightning.features.times import Day, Hour, Weekday
 
 
 def encode(field, train, other=None):
-    encoder = Encoder.fit({"x": field}, records(x=train))
+    encoder = Encoder.fit({"x": field}, [records(x=train)])
     return encoder.encode(records(x=train if other is None else other)).as_batch()
 
 
@@ -26,7 +27,7 @@ def test_rare_and_unseen_values_share_the_unknown_feature():
 
 def test_each_field_has_its_own_stretch_of_the_table_and_its_own_unknown_feature():
     fields = {name: Categorical(name, min_count=1) for name in "ab"}
-    encoder = Encoder.fit(fields, records(a=["x", "y"], b=["x", "x"]))
+    encoder = Encoder.fit(fields, [records(a=["x", "y"], b=["x", "x"])])
     rows = encoder.encode(records(b=["x", "new"], a=["y", "new"]))
     assert (encoder.size, rows.indices.tolist(), rows.values) == (5, [[2, 4], [0, 3]], None)
 
@@ -34,13 +35,13 @@ def test_each_field_has_its_own_stretch_of_the_table_and_its_own_unknown_feature
 def test_rows_that_were_left_out_leave_no_trace():
     all_rows = records(x=["a", "held", "b"])
     all_rows = records(x=all_rows.table["x"].dictionary_encode())
-    encoder = Encoder.fit({"x": Categorical("x", 1)}, all_rows.take(np.array([0, 2])))
+    encoder = Encoder.fit({"x": Categorical("x", 1)}, [all_rows.take(np.array([0, 2]))])
     assert "held" not in encoder.state["fields"]
 
 
 def test_a_list_is_padded_only_to_the_longest_in_its_batch():
     cells = ["a|b", "b", "|".join("ab" * 250), "b | a"]
-    encoder = Encoder.fit({"x": List("x")}, records(x=cells))
+    encoder = Encoder.fit({"x": List("x")}, [records(x=cells)])
     batch = encoder.encode(records(x=cells)).take(torch.tensor([0, 1, 3])).as_batch()
     assert (batch.indices.tolist(), batch.bounds) == ([[2, 1], [1, 1], [1, 2]], (0, 2))
     half = math.sqrt(0.5)
@@ -98,7 +99,44 @@ def test_linear_only_fields_come_first_and_the_state_restores_the_encoder():
         "m": Bucketed("m"),
         "day": Day("t", 1),
     }
-    encoder = Encoder.fit(fields, rows)
+    encoder = Encoder.fit(fields, [rows])
     assert (list(encoder.fields), encoder.linear_only) == (["n", "id", "m", "day", "tags"], 1)
     restored = Encoder.from_state(encoder.state)
     assert_same(restored.encode(rows).as_batch(), encoder.encode(rows).as_batch())
+
+
+def test_hours_and_weekdays_are_those_of_the_calendar_in_utc():
+    times = ["2024-03-04T23:30:00", "2024-03-05T01:30:00+02:00", "2024-03-10 05:00", ""]
+    for kind, expected in ((Hour, ["23", "", "5"]), (Weekday, ["0", "", "6"])):
+        encoder = Encoder.fit({"x": kind("x", min_count=1)}, [records(x=times)])
+        assert encoder.fields["x"].vocabulary == expected
+
+
+def test_hashing_is_murmurhash3_by_its_published_values():
+    published = {"test": 0xBA6BD213, "Hello, world!": 0xC0363E43}
+    expected = [1 + value % 1000 for value in published.values()]
+    assert indices(Hashed("x", buckets=1000), ["other"], [*published, ""]) == [*expected, 0]
+
+
+def test_a_cross_has_a_feature_for_each_pair():
+    train = records(a=["x", "x", "xy", "x"], b=["yz", "yz", "z", "w"])
+    encoder = Encoder.fit({"ab": Cross("a", 1, other="b")}, [train])
+    rows = encoder.encode(records(a=["x", "x", "xy", "xy"], b=["yz", "w", "z", "w"]))
+    assert rows.indices[:, 0].tolist() == [1, 2, 3, 0]
+
+
+def test_counting_in_chunks_gives_the_vocabulary_of_counting_at_once():
+    ids = np.random.default_rng(0).zipf(1.1, 400_000) % 10**9
+    whole = Encoder.fit({"x": Categorical("x")}, [records(x=ids)])
+    chunked = Encoder.fit({"x": Categorical("x")}, (records(x=each) for each in np.split(ids, 8)))
+    assert whole.state == chunked.state
+    assert whole.size == 1 + (np.unique(ids, return_counts=True)[1] >= 2).sum()
+
+
+def test_more_distinct_numbers_than_are_tallied_still_give_the_quantiles():
+    numbers = np.random.default_rng(0).lognormal(size=400_000)
+    fields = {"x": Bucketed("x", buckets=4), "y": Number("x")}
+    x, y = Encoder.fit(fields, (records(x=each) for each in np.split(numbers, 8))).fields.values()
+    np.testing.assert_allclose(x.edges, np.quantile(numbers, [0.25, 0.5, 0.75]), rtol=1e-3)
+    expected = numbers.min(), numbers.max(), numbers.mean(), numbers.std()
+    np.testing.assert_allclose((y.low, y.high, y.mean, y.spread), expected, rtol=2e-3)

@@ -37,7 +37,7 @@ def make_table(kind, rows, rank, **settings):
     with torch.no_grad():
         table.factors *= 30
         table.linear.normal_(std=0.3)
-    table.set_frequencies(rows.frequencies(torch.arange(len(rows)), sum(SIZES)))
+    table.set_frequencies(rows.frequencies(sum(SIZES)))
     return table, AdagradAdam(table, 0.1, [], 1e-3)
 
 
@@ -53,7 +53,7 @@ def step_through(table, optimizer, rows):
         loss = binary_cross_entropy_with_logits(
             logits[-1], batch.labels, batch.shares(), reduction="sum"
         )
-        (loss + lookup.penalty).backward()
+        ((loss + lookup.penalty) * len(some) / BATCH).backward()
         optimizer.step()
     return torch.cat(logits).detach(), torch.cat(penalties).mean().detach()
 

@@ -10,9 +10,9 @@ from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 from fm_lightning.batch import Batch, Ragged, Rows
 from fm_lightning.nn.dropout import Dropout
 from fm_lightning.nn.interactions import MLP, pairwise
-from fm_lightning.nn.metrics import BinaryMetrics
+from fm_lightning.nn.metrics import BinaryMetrics, GroupAUROC
 from fm_lightning.nn.optimizer import AdagradAdam
-from fm_lightning.nn.table import EmbeddingTable
+from fm_lightning.nn.table import EmbeddingTable, adagrad_step
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +58,7 @@ def test_the_penalty_over_an_epoch_has_the_gradient_of_the_whole_table_formula()
     rows = Rows((torch.rand(60, 1) ** 2 * 8).int(), None, [genres])
     table = EmbeddingTable([8, 6], rank=2, l2_linear=0.3, l2_factors=0.7)
     torch.nn.init.normal_(table.linear)
-    table.set_frequencies(rows.frequencies(torch.arange(60), 14))
+    table.set_frequencies(rows.frequencies(14))
     assert table.rarity.all()
     batches = torch.arange(60).split(10)
     mean = sum(table(rows.take(some).as_batch()).penalty for some in batches) / len(batches)
@@ -114,12 +114,41 @@ def test_metrics_agree_with_scikit_learn(centre, spread, weighted):
             None if part is None else torch.tensor(part[some]) for part in (logits, labels, weights)
         )
         metrics.update(*parts)
+    figures = {k: v.item() for k, v in metrics.compute().items() if k != "histogram"}
+    rate = np.average(labels, weights=weights)
     scores = 1 / (1 + np.exp(-logits.astype(float)))
-    assert {name: value.item() for name, value in metrics.compute().items()} == pytest.approx(
+    assert figures == pytest.approx(
         {
             "bce": log_loss(labels, scores, sample_weight=weights),
+            "normalized_entropy": log_loss(labels, scores, sample_weight=weights)
+            / log_loss(labels, [rate] * len(labels), sample_weight=weights),
+            "calibration": np.average(scores, weights=weights) / rate,
             "auroc": roc_auc_score(labels, logits, sample_weight=weights),
             "accuracy": accuracy_score(labels, logits > 0, sample_weight=weights),
         },
         abs=2e-5,
     )
+
+
+def test_auroc_within_groups_is_the_weighted_mean_of_each_group_s():
+    groups, labels = torch.randint(40, (300,)) + 2**31, torch.randint(2, (300,)).float()
+    logits, weights = (labels + torch.randn(300)).round(), torch.rand(300)
+    metric = GroupAUROC()
+    for some in torch.arange(300).split(70):
+        metric.update(logits[some], labels[some], weights[some], groups[some])
+    masks = [
+        groups == group for group in groups.unique() if labels[groups == group].var(correction=0)
+    ]
+    each = [
+        roc_auc_score(labels[mask], logits[mask], sample_weight=weights[mask]) for mask in masks
+    ]
+    expected = np.average(each, weights=[weights[mask].sum() for mask in masks])
+    assert len(masks) < 40
+    assert metric.compute().item() == pytest.approx(expected)
+
+
+def test_the_sparse_step_runs_on_tensors_that_hold_no_data_so_a_gpu_need_not_wait():
+    with torch.device("meta"):
+        table, squares = torch.zeros(9, 3), torch.zeros(9, 3)
+        adagrad_step(table, squares, torch.zeros(5, dtype=torch.int64), torch.zeros(5, 3), 0.1)
+    assert table._version == squares._version == 1

@@ -84,7 +84,7 @@ def test_other_data_is_encoded_with_the_model_s_own_encoder(kind, data, movielen
     model, fitter = fit(kind, data)
     fitter.save_checkpoint("model.ckpt")
     same_rows = MovieLens(movielens_root, "1m", context=True)
-    same_rows.fit_encoder().fields["user"].vocabulary.reverse()
+    same_rows.encoder.fields["user"].vocabulary.reverse()
     results = trainer().test(kind(), same_rows, ckpt_path="model.ckpt", verbose=False)
     assert results == fitter.test(model, data, verbose=False)
 

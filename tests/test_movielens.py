@@ -7,12 +7,13 @@ import pytest
 from sklearn.model_selection import train_test_split
 
 from fm_lightning import InputError, MovieLens
+from fm_lightning.data.splits import TEST, TRAIN, VAL
 
 USER_FIELDS = {"age", "gender", "occupation"}
 
 
 def frame(data):
-    return data.records.table.select(data.records.names).to_pandas().astype(str)
+    return data.chunks[0].table.to_pandas().astype(str)
 
 
 @pytest.mark.parametrize("variant", ["100k", "1m", "latest-small", "25m", "32m"])
@@ -25,26 +26,27 @@ def test_every_variant_gives_its_ratings_with_the_context_it_has(movielens_root,
     assert rows.genres.tolist() == expected.genres.tolist()
     assert rows.year.tolist() == (1990 + expected.movieId % 5).astype(str).tolist()
     assert rows.title.str.startswith("Café").all()
-    assert data.labels.tolist() == (expected.rating >= 4).tolist()
+    assert data.targets(data.chunks[0], TRAIN)["labels"].tolist() == (expected.rating >= 4).tolist()
     fields = {"user", "movie", "genres", "year", "day"}
     if variant in ("100k", "1m"):
         fields |= USER_FIELDS
         assert rows.age.tolist() == (18 + expected.userId).astype(str).tolist()
-    assert set(data.fit_encoder().fields) == fields
-    assert list(MovieLens(movielens_root, variant).fit_encoder().fields) == ["user", "movie"]
+    assert set(data.encoder.fields) == fields
+    assert list(MovieLens(movielens_root, variant).encoder.fields) == ["user", "movie"]
 
 
 def test_the_test_rows_are_scikit_learn_s_and_a_tenth_of_the_rest_validates(movielens_root):
-    train, val, test = MovieLens(movielens_root).parts
-    _, expected = train_test_split(np.arange(3000), test_size=0.2, random_state=42)
-    assert test.tolist() == expected.tolist()
-    assert (len(val), sorted([*train, *val, *test])) == (240, list(range(3000)))
+    parts = MovieLens(movielens_root).parts
+    rest, test = train_test_split(np.arange(3000), test_size=0.2, random_state=42)
+    _, val = train_test_split(rest, test_size=0.1, random_state=42)
+    assert np.flatnonzero(parts == TEST).tolist() == sorted(test)
+    assert np.flatnonzero(parts == VAL).tolist() == sorted(val)
 
 
 def test_an_epoch_has_each_training_row_once(movielens_root):
     data = MovieLens(movielens_root, batch_size=500)
     seen = np.concatenate([batch.indices for batch in data.train_dataloader()])
-    expected = data.encoded(data.fit_encoder()).indices[data.parts.train]
+    expected = data.encoded(data.encoder).parts[TRAIN].indices
     assert sorted(seen.tolist()) == sorted(expected.tolist()) != seen.tolist()
 
 
@@ -81,4 +83,4 @@ def test_a_damaged_file_is_named(movielens_root, name, damage, message):
     path = Path(shutil.copytree(f"{movielens_root}/ml-100k", "data/ml-100k"), name)
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match=message):
-        MovieLens(context=True).setup("fit")
+        MovieLens(context=True).train_dataloader()

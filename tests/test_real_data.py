@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from samples import CONFIGS
 
-from fm_lightning import MovieLens
+from fm_lightning import MovieLens, Table
 
 pytestmark = pytest.mark.real_data
 
@@ -48,5 +48,22 @@ def test_the_classic_set_up_learns_the_tutorials_sample(cli, real_data):
 )
 def test_the_other_layouts_are_read(real_data, variant, folder, rows, first):
     Path(f"ml-{variant}").symlink_to(real_data / folder)
-    table = MovieLens(".", variant, context=True).records.table
+    table = MovieLens(".", variant, context=True).chunks[0].table
     assert (len(table), [table[name][0].as_py() for name in ("title", "year")]) == (rows, first)
+
+
+def test_adult_needs_only_its_label(cli, real_data):
+    data = ["--data", "Table", "--data.path", real_data / "tables/adult.csv"]
+    figures = fit(cli, "--model", "FM", *data, "--data.label", "income", "--data.positive", ">50K")
+    assert figures["test/auroc"] >= 0.921
+
+
+def test_avazu_trains_with_its_codes_as_categories_and_without_its_id(cli, real_data):
+    path = real_data / "tables/avazu.csv"
+    figures = fit(
+        cli, "--model", "FM", "--data", "Table", "--data.path", path, "--data.label", "click"
+    )
+    fields = Table(path, "click").fields
+    assert figures["test/auroc"] > 0.68
+    assert "id" not in fields
+    assert {field.kind for field in fields.values()} == {"categorical"}

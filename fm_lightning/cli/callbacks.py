@@ -38,8 +38,15 @@ class BestAndLast(Checkpoint):
         self.step = 0
         self.best: dict[str, float] = {}
         self.best_step: int | None = None
-        if run.checkpoint("best").exists():
-            state = read_checkpoint(run.checkpoint("best"))["callbacks"][self.state_key]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        self.run = trainer.strategy.broadcast(self.run)  # Only the first process has made one.
+        if (path := self.run.checkpoint("best")).exists():
+            state = (
+                read_checkpoint(path).get("callbacks", {}).get(self.state_key, self.state_dict())
+            )
             self.best, self.best_step = state["figures"], state["step"]
 
     def state_dict(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
 
 from fm_lightning.cli.runs import Run
 
@@ -21,6 +22,7 @@ class Curves(TensorBoardLogger):
         )
         self.settings = settings
 
+    @rank_zero_only
     def log_hyperparams(self, *_args: Any, **_kwargs: Any) -> None:
         """Write the run's settings once, and with no placeholder point on the curves."""
         from torch.utils.tensorboard.summary import hparams

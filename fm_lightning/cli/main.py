@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from fm_lightning.cli import commands
 from fm_lightning.cli.training import TrainingCLI
 from fm_lightning.errors import InputError, suggest
 
@@ -16,8 +17,11 @@ USAGE = """usage: fm-lightning COMMAND [options]
   fit       Train a model, then test its best weights.
   validate  Measure a checkpoint on the validation rows.
   test      Measure a checkpoint on the test rows.
+  predict   Score raw rows, with a checkpoint and nothing else.
+  cache     Show or clear the prepared data on disk.
 
   fm-lightning fit --model FM --data MovieLens
+  fm-lightning fit --model FM --data Table --data.path clicks.csv --data.label clicked
   fm-lightning fit --help"""
 
 
@@ -29,8 +33,10 @@ def main(args: Sequence[str] | None = None) -> None:
                 print(USAGE)
             elif command in TrainingCLI.COMMANDS:
                 TrainingCLI(command, options)
+            elif command in commands.COMMANDS:
+                commands.run(command, options)
             else:
-                hint = suggest(command, TrainingCLI.COMMANDS)
+                hint = suggest(command, [*TrainingCLI.COMMANDS, *commands.COMMANDS])
                 raise InputError(f"There is no command {command!r}. {hint}")
         except (InputError, MisconfigurationException, OSError) as error:
             print(f"error: {error}", file=sys.stderr)

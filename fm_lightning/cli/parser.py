@@ -1,10 +1,13 @@
 """jsonargparse's errors, cut down to the option, the value and the remedy."""
 
 import inspect
+import json
 import re
+from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
+import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
 from fm_lightning.data.module import DataModule
@@ -13,6 +16,7 @@ from fm_lightning.models.base import Model
 from fm_lightning.models.checkpoint import subclasses
 
 BASES: dict[str, type] = {"model": Model, "data": DataModule}
+LISTS_OF_COLUMNS = ("--keep", "--data.ignore")
 TYPES = {
     "int": "a whole number",
     "float": "a number",
@@ -66,6 +70,24 @@ class Parser(LightningArgumentParser):
         nearest = get_close_matches(name, options, n=1)
         hint = f"Did you mean --{options[nearest[0]]}?" if nearest else "See --help."
         return f"There is no option {name!r}. {hint}"
+
+
+def with_names_as_text(options: Sequence[str]) -> list[str]:
+    """Quote the names in a list of columns, or YAML would turn [no] and [007] into other things."""
+    words = [
+        part for each in options for part in (each.split("=", 1) if each[:2] == "--" else [each])
+    ]
+    for at in range(1, len(words)):
+        option, value = words[at - 1].replace(".init_args", ""), words[at]
+        if option in LISTS_OF_COLUMNS and value != "null":
+            try:
+                names = yaml.load(value, yaml.BaseLoader) if value.startswith("[") else [value]
+            except yaml.YAMLError:
+                raise InputError(
+                    f"{option} must be a name or a list such as [a, b], not {value!r}."
+                ) from None
+            words[at] = json.dumps(names, ensure_ascii=False)
+    return words
 
 
 def choices(group: str) -> str:

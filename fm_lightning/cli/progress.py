@@ -6,6 +6,8 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from fm_lightning.data.splits import TRAIN
+
 SHOWN = ("train/loss", "train/auroc", "val/bce", "val/auroc")
 
 
@@ -28,7 +30,7 @@ class Progress(ProgressBar):
         if self._bar is None:
             self._bar = tqdm(
                 desc=f"epoch {trainer.current_epoch + 1}",
-                total=len(pl_module.data.parts.train),
+                total=pl_module.data.sizes[TRAIN],
                 initial=pl_module.cursor.row,
                 unit=" rows",
                 unit_scale=True,
@@ -36,7 +38,7 @@ class Progress(ProgressBar):
                 disable=None if self._enabled else True,
             )
         else:
-            self._bar.update(len(batch.labels))
+            self._bar.update(len(batch.labels) * trainer.world_size)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._enabled or trainer.state.fn != "fit" or trainer.sanity_checking:

@@ -9,10 +9,15 @@ from fm_lightning.data.module import DataModule
 from fm_lightning.models.base import Model
 
 COLUMNS = {"auroc": "AUROC", "bce": "log loss", "accuracy": "accuracy"}
+MORE = {
+    "normalized_entropy": "normalized entropy",
+    "calibration": "calibration",
+    "group_auroc": "AUROC within groups",
+}
 
 
 def describe(data: DataModule) -> str:
-    train, val, test = map(len, data.parts)
+    train, val, test = data.sizes
     return f"Data: {data.title}. {train:,} training, {val:,} validation and {test:,} test rows."
 
 
@@ -34,6 +39,8 @@ def results(model: Model, data: DataModule, stage: str, figures: Mapping[str, fl
     for name, row in ((type(model).__name__, ours), ("constant", constant)):
         cells = (f"{row[key]:10.4f}" if key in row else f"{'-':>10}" for key in COLUMNS)
         lines.append(f"{name:10}" + "".join(cells))
+    if more := [f"{name} {ours[key]:.4f}" for key, name in MORE.items() if key in ours]:
+        lines.append(f"({', '.join(more)})")
     return "\n".join(lines)
 
 

@@ -12,14 +12,16 @@ from jsonargparse import Namespace
 from lightning import Trainer
 from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import rank_zero_only
 
 from fm_lightning.cli import report
 from fm_lightning.cli.callbacks import MONITOR, BestAndLast, Patience, WholeFiles
 from fm_lightning.cli.curves import Curves
-from fm_lightning.cli.parser import Parser, choices
+from fm_lightning.cli.parser import Parser, choices, with_names_as_text
 from fm_lightning.cli.progress import Progress
 from fm_lightning.cli.runs import Run, find_checkpoint
 from fm_lightning.data.module import DataModule
+from fm_lightning.data.splits import TRAIN
 from fm_lightning.errors import InputError, require
 from fm_lightning.files import replacing
 from fm_lightning.models.base import Model
@@ -27,7 +29,10 @@ from fm_lightning.models.checkpoint import KEY, read_checkpoint, subclasses
 
 logger = logging.getLogger(__name__)
 
+say = rank_zero_only(print)
+
 CONFIG_FORMAT = 1
+ROWS_BETWEEN_VALIDATIONS, MOST_VALIDATIONS = 250_000, 8
 TRAINER_DEFAULTS = {
     "default_root_dir": "runs",
     "max_epochs": 30,
@@ -59,7 +64,7 @@ class TrainingCLI(LightningCLI):
             load_from_checkpoint_support=False,
             parser_class=Parser,
             parser_kwargs={"prog": "fm-lightning"},
-            args=[command, *options],
+            args=[command, *with_names_as_text(options)],
         )
 
     # Options
@@ -154,10 +159,15 @@ class TrainingCLI(LightningCLI):
         self.model = self._get(self.config_init, "model")
         self.datamodule = self._get(self.config_init, "data")
         # Before a folder is made, so that a mistake in the data leaves no empty run behind.
-        self.datamodule.setup(self.command)
-        print(report.describe(self.datamodule))
+        data = self.datamodule
+        say(report.describe(data))
         if self.command == "fit" and not self.settings.ckpt_path:
-            self.datamodule.encoded(self.datamodule.fit_encoder())
+            data.encoded(data.encoder)
+            if _is_first_process() and (explanation := data.explain_fields()):
+                say(f"\n{explanation}")
+        if self.settings.trainer.val_check_interval is None:
+            validations = data.sizes[TRAIN] // ROWS_BETWEEN_VALIDATIONS
+            self.model.validations_in_an_epoch = min(max(validations, 1), MOST_VALIDATIONS)
         self.trainer = self.instantiate_trainer()
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -170,13 +180,12 @@ class TrainingCLI(LightningCLI):
             callbacks.append(Progress())
         if self.command == "fit" and (patience := self.settings.patience) is not None:
             require(patience >= 1, "--patience", patience, "at least 1, or null")
-            callbacks.append(Patience(patience))
-        if given["devices"] not in (1, "1", "auto") and not isinstance(given["devices"], list):
-            raise InputError("Training runs in one process. Set --trainer.devices 1.")
+            callbacks.append(Patience(patience + self.model.validations_in_an_epoch - 1))
         if self.command != "fit" or given["fast_dev_run"] or given["enable_checkpointing"] is False:
             given["enable_checkpointing"] = False
         else:
-            self.run = self.run or Run.create(self._runs_folder())
+            claim = Run.create if _is_first_process() else Run
+            self.run = self.run or claim(self._runs_folder())
             self.checkpoints = BestAndLast(self.run)
             callbacks += [self.checkpoints, LambdaCallback(on_train_start=self._save_config)]
             if given["logger"] is not False:
@@ -194,10 +203,13 @@ class TrainingCLI(LightningCLI):
         names = {"model": type(self.model).__name__, "data": self.datamodule.title}
         return names | dict(self.model.hparams) | source
 
+    @rank_zero_only
     def _save_config(self, *_: Any) -> None:
         assert self.run is not None
         settings = self.settings.clone()
         settings.ckpt_path = None
+        for name, value in self.datamodule.settled_options().items():
+            settings.data.init_args[name] = value
         text = self._parser(self.command).dump(settings, skip_unset=False)
         with replacing(self.run.config) as path:
             path.write_text(f"# fm-lightning run config, format {CONFIG_FORMAT}\n{text}", "utf-8")
@@ -216,24 +228,31 @@ class TrainingCLI(LightningCLI):
         if MONITOR not in figures:
             figures |= self._measure(self.trainer.validate, str(best))
         figures |= self.test(model, datamodule, str(best))
-        with replacing(run.metrics) as path:
-            path.write_text(json.dumps(dict(sorted(figures.items())), indent=2) + "\n")
-        print(report.whereabouts(run, self.checkpoints.best_step, bool(self.trainer.loggers)))
+        if self.trainer.is_global_zero:
+            with replacing(run.metrics) as path:
+                path.write_text(json.dumps(dict(sorted(figures.items())), indent=2) + "\n")
+        say(report.whereabouts(run, self.checkpoints.best_step, bool(self.trainer.loggers)))
 
     def validate(self, model: Model, datamodule: DataModule, ckpt_path: str) -> None:
         figures = self._measure(self.trainer.validate, ckpt_path)
-        print(report.results(model, datamodule, "val", figures))
+        say(report.results(model, datamodule, "val", figures))
 
     def test(self, model: Model, datamodule: DataModule, ckpt_path: str | None) -> dict[str, float]:
         figures = self._measure(self.trainer.test, ckpt_path)
         if figures:
-            print(report.results(model, datamodule, "test", figures))
+            say(report.results(model, datamodule, "test", figures))
         return figures
 
     def _measure(self, evaluate: Callable[..., Any], ckpt_path: str | None) -> dict[str, float]:
         arguments = {"ckpt_path": ckpt_path, "verbose": False, "weights_only": True}
         results = evaluate(self.model, datamodule=self.datamodule, **arguments)
         return dict(results[0]) if results else {}
+
+
+@rank_zero_only
+def _is_first_process() -> bool:
+    """Before there is a Trainer to ask. Other processes get None."""
+    return True
 
 
 def _class_name(chosen: Namespace) -> str:

@@ -4,23 +4,22 @@ import hashlib
 import logging
 import tarfile
 import tempfile
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from fm_lightning.data.delimited import Layout, find_header, plain, read_delimited, refuse_cut_off
+from fm_lightning.data.delimited import Layout, find_header, read_delimited, refuse_cut_off
 from fm_lightning.data.downloads import UnavailableError, fetch
 from fm_lightning.data.generated import write_click_log
-from fm_lightning.data.labels import as_labels
+from fm_lightning.data.labels import Classes
 from fm_lightning.data.module import DataModule
-from fm_lightning.data.reading import gather, select
-from fm_lightning.data.splits import Split
 from fm_lightning.errors import InputError
 from fm_lightning.features.categories import Categorical
 from fm_lightning.features.field import Field
 from fm_lightning.features.numbers import Bucketed, Number
-from fm_lightning.features.records import Records
+from fm_lightning.features.records import Records, plain
 from fm_lightning.files import replacing
 
 logger = logging.getLogger(__name__)
@@ -48,7 +47,7 @@ class Criteo(DataModule):
             logarithms, in the linear part only.
         min_count: Categories with fewer training rows share their field's unknown feature.
         batch_size: Rows in a training step.
-        split: How rows are held out: at `random`, or from the file's `tail`.
+        split: How rows are held out: at `random`, or from the file's `tail`, which is the latest.
     """
 
     def __init__(
@@ -59,7 +58,7 @@ class Criteo(DataModule):
         counts: Literal["bucketed", "log"] = "bucketed",
         min_count: int = 2,
         batch_size: int = 1024,
-        split: Split = "random",
+        split: Literal["random", "tail"] = "random",
     ) -> None:
         super().__init__(batch_size, split)
         if path and generated:
@@ -74,24 +73,27 @@ class Criteo(DataModule):
             "generated data in Criteo's layout" if self.generated else f"Criteo ({self.path.name})"
         )
 
-    def read(self) -> Records:
-        path = self.path
-        if not self.given and not path.exists():
+    def sources(self) -> tuple[list[Path], None]:
+        if not self.path.exists():
+            if self.given:
+                raise InputError(f"{self.path} does not exist.")
             if self.generated:
-                write_click_log(path, GENERATED_ROWS)
+                write_click_log(self.path, GENERATED_ROWS)
             else:
-                _download(path)
-        layout = find_header(path, COLUMNS)
-        if not {"label", "i1"}.intersection(map(plain, layout.names)):
+                _download(self.path)
+        return [self.path], None
+
+    def read(self) -> Iterator[Records]:
+        layout = find_header(self.path, COLUMNS)
+        if not set(map(plain, COLUMNS)).intersection(map(plain, layout.names)):
             layout = Layout(layout.separator, COLUMNS)
-        records = gather(read_delimited(path, layout), path)
-        refuse_cut_off(path, records)
-        return select(records, COLUMNS, path)
+        for part in refuse_cut_off(self.path, read_delimited(self.path, layout)):
+            yield part.select(COLUMNS, self.path)
 
-    def read_labels(self, records: Records) -> np.ndarray:
-        return as_labels(records["label"])
+    def targets(self, records: Records, part: int) -> dict[str, np.ndarray]:
+        return {"labels": Classes("0", "1").read(records["label"])}
 
-    def choose_fields(self, training_rows: Records) -> dict[str, Field]:
+    def choose_fields(self, sample: Records) -> dict[str, Field]:
         fields: dict[str, Field] = {
             name: Number(name, "log", linear_only=True)
             if self.counts == "log"
@@ -99,6 +101,16 @@ class Criteo(DataModule):
             for name in COUNTS
         }
         return fields | {name: Categorical(name, self.min_count) for name in CATEGORIES}
+
+
+def headerless_layout(found: Layout, columns: Collection[str]) -> Layout | None:
+    """For a model of Criteo's columns, a file in the original layout, with or without labels."""
+    ours = set(columns) == set(COLUMNS[1:]) and not set(map(plain, COLUMNS)) & set(
+        map(plain, found.names)
+    )
+    if ours and len(found.names) in (len(COLUMNS) - 1, len(COLUMNS)):
+        return Layout(found.separator, COLUMNS[-len(found.names) :])
+    return None
 
 
 def _download(target: Path) -> None:

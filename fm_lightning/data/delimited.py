@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -14,11 +14,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fm_lightning.errors import InputError
-from fm_lightning.features.records import Records
+from fm_lightning.features.records import Records, plain
 
 SEPARATORS = ",\t;|"
 HEAD_LINES = 30
-BLOCK_BYTES = 2**23
+BLOCK_BYTES = 2**21
 
 
 class Layout(NamedTuple):
@@ -29,17 +29,12 @@ class Layout(NamedTuple):
     quoted: bool = True
 
 
-def plain(name: str) -> str:
-    """A column's name, less what people vary without meaning to."""
-    return "_".join(name.casefold().split())
-
-
 def find_header(path: Path, wanted: Collection[str]) -> Layout:
     """Of the first lines and the separators, the pair that names most of the wanted columns.
 
     If none names any, it is the first line with the most cells.
     """
-    with _reading(path), pa.input_stream(path) as stream:
+    with worded(path), _open(path) as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape", newline="")
         head = list(islice(text, HEAD_LINES))
     if not "".join(head).strip():
@@ -51,7 +46,7 @@ def find_header(path: Path, wanted: Collection[str]) -> Layout:
         cells = len(layout.names) if named else sum(map(bool, layout.names))
         return named, cells, -layout.skip
 
-    with _reading(path):
+    with worded(path):
         layouts = [
             Layout(separator, [cell.strip() for cell in cells], line)
             for separator in SEPARATORS
@@ -79,9 +74,9 @@ def read_delimited(path: Path, layout: Layout, content: bytes | None = None) -> 
         skipped.append(row.number)
         return "skip"
 
-    with _reading(path, ragged):
+    with worded(path, ragged):
         reader = pyarrow.csv.open_csv(
-            path if content is None else pa.BufferReader(content),
+            _open(path) if content is None else pa.BufferReader(content),
             # Threads would lose count of the lines.
             pyarrow.csv.ReadOptions(
                 column_names=layout.names,
@@ -108,6 +103,10 @@ def read_delimited(path: Path, layout: Layout, content: bytes | None = None) -> 
             yield _without_blank_rows(records, batch)
 
 
+def _open(path: Path) -> pa.NativeFile:
+    return pa.input_stream(path, "gzip" if path.suffix.lower() == ".gz" else "detect")
+
+
 def _without_blank_rows(records: Records, batch: pa.RecordBatch) -> Records:
     blank = np.ones(len(batch), bool)
     for cells in batch.columns:
@@ -129,7 +128,7 @@ def _refuse_swallowed_rows(records: Records, batch: pa.RecordBatch, layout: Layo
 
 
 @contextmanager
-def _reading(path: Path, ragged: Sequence[pyarrow.csv.InvalidRow] = ()) -> Iterator[None]:
+def worded(path: Path, ragged: Sequence[pyarrow.csv.InvalidRow] = ()) -> Iterator[None]:
     """Word the reader's errors for a user."""
     try:
         yield
@@ -146,17 +145,24 @@ def _reading(path: Path, ragged: Sequence[pyarrow.csv.InvalidRow] = ()) -> Itera
             raise InputError(
                 f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8."
             ) from None
-        if "Empty CSV" in str(error):
-            raise InputError(f"{path} has no rows.") from None
+        if "Empty CSV" in str(error) or "Could not skip initial" in str(error):
+            return
+        if "straddl" in str(error):
+            problem = "a row of over 2 MB, or a quote that is never closed"
+            raise InputError(f"{path} has {problem}.") from None
         raise InputError(f"{path} cannot be read: {error}.") from None
 
 
-def refuse_cut_off(path: Path, records: Records) -> None:
+def refuse_cut_off(path: Path, parts: Iterable[Records]) -> Iterator[Records]:
     """For data sets whose last column has a set width: catch a file that ends inside that cell."""
-    with path.open("rb") as file:
-        file.seek(-1, io.SEEK_END)
-        if path.suffix == ".gz" or file.read() in b"\r\n":
-            return
-    lengths = pc.binary_length(records.table[records.names[-1]].cast(pa.string())).to_numpy()
-    if 0 < lengths[-1] < lengths[:-1].min(where=lengths[:-1] > 0, initial=99) < 99:
-        raise InputError(f"{records.place(len(records) - 1)}: the file is cut off in this line.")
+    lengths, last = np.zeros(0, int), None
+    for part in filter(len, parts):
+        column = part.table.column(len(part.names) - 1)
+        lengths, last = np.append(lengths, pc.binary_length(column))[-1000:], part
+        yield part
+    others = lengths[:-1][lengths[:-1] > 0]
+    if last and len(others) and 0 < lengths[-1] < others.min() and path.suffix != ".gz":
+        with path.open("rb") as file:
+            file.seek(-1, io.SEEK_END)
+            if file.read() not in b"\r\n":
+                raise InputError(f"{last.place(len(last) - 1)}: the file is cut off in this line.")

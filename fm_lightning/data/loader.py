@@ -7,31 +7,57 @@ import torch
 
 from fm_lightning.batch import Batch, Cursor, Rows
 
+BLOCK = 2**10
+WINDOW = 2**20
+
 
 class Loader:
-    """The chosen rows in order or, given a cursor, shuffled for its epoch and from its row on.
+    """Rows in order or, given a cursor, shuffled for its epoch and from its row on.
 
-    The order depends on nothing but the cursor's seed and epoch, so a resumed run sees what
-    an unbroken one would.
+    Blocks of rows are shuffled, and then the rows within each window of blocks, so a log that
+    is larger than memory is read from disk in long runs. The order depends on nothing but the
+    cursor's seed and epoch, so a resumed run sees what an unbroken one would.
+
+    Args:
+        shard: This process's number, and how many share each batch.
     """
 
     def __init__(
-        self, rows: Rows, chosen: np.ndarray, batch_size: int, cursor: Cursor | None = None
+        self,
+        rows: Rows,
+        batch_size: int,
+        cursor: Cursor | None = None,
+        shard: tuple[int, int] = (0, 1),
     ) -> None:
-        self.rows, self.chosen, self.cursor = rows, chosen, cursor
+        self.rows, self.cursor, self.shard = rows, cursor, shard
         self.stride = batch_size * (cursor.group if cursor else 1)
 
     def __len__(self) -> int:
-        return -(-len(self.chosen) // self.stride)
+        return -(-len(self.rows) // self.stride)
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so that the cursor is read at the first batch: Lightning calls `iter`
         # before the epoch begins.
-        order, start = self.chosen, 0
-        if self.cursor:
-            generator = np.random.default_rng([self.cursor.seed, self.cursor.epoch])
-            order, start = generator.permutation(order), self.cursor.row
-        while start < len(order):
-            stop = (start // self.stride + 1) * self.stride
-            yield self.rows.take(torch.from_numpy(order[start:stop])).as_batch()
-            start = stop
+        start = self.cursor.row if self.cursor else 0
+        windows, ready = self._windows(start), np.zeros(0, np.int64)
+        while start < len(self.rows):
+            size = min(self.stride - start % self.stride, len(self.rows) - start)
+            while len(ready) < size:
+                ready = np.concatenate([ready, next(windows)])
+            batch = self.rows.take(torch.from_numpy(ready[:size])).as_batch()
+            yield batch.shard(*self.shard) if self.shard[1] > 1 else batch
+            ready, start = ready[size:], start + size
+
+    def _windows(self, skip: int) -> Iterator[np.ndarray]:
+        """The epoch's row numbers, but for the first `skip`."""
+        key = [self.cursor.seed, self.cursor.epoch] if self.cursor else None
+        blocks = np.arange(0, len(self.rows), BLOCK)
+        if key:
+            np.random.default_rng(key).shuffle(blocks)
+        for number, some in enumerate(np.array_split(blocks, -(-len(self.rows) // WINDOW)), 1):
+            rows = (np.sort(some)[:, None] + np.arange(BLOCK)).ravel()
+            rows = rows[rows < len(self.rows)]
+            if key and skip < len(rows):
+                np.random.default_rng([*key, number]).shuffle(rows)
+            yield rows[skip:]
+            skip = max(0, skip - len(rows))

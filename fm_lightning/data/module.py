@@ -1,55 +1,59 @@
 """What all DataModules share. A data set adds only a reader and a list of fields."""
 
-import zlib
+import json
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, NamedTuple, get_args
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from lightning import LightningDataModule
-from torch import Tensor
 
 from fm_lightning.batch import Cursor, Rows
+from fm_lightning.data import splits, storage
+from fm_lightning.data.cache import Cache
+from fm_lightning.data.encoded import Encoded, open_encoded, save_encoded
 from fm_lightning.data.loader import Loader
-from fm_lightning.data.splits import Parts, Split, split_rows
+from fm_lightning.data.reading import in_chunks, join
+from fm_lightning.data.splits import TEST, TRAIN, VAL, Split
 from fm_lightning.errors import InputError, require
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
-from fm_lightning.features.records import Records
+from fm_lightning.features.records import Records, Spelling
+from fm_lightning.progress import counted
 
 EVALUATION_BATCH = 8192
-
-
-class Statistics(NamedTuple):
-    """Of the training rows."""
-
-    frequencies: Tensor
-    """For each feature, how often it occurs in a row, on average."""
-    base_rate: float
-    digest: str
-    """It changes when the rows or the batch size do."""
+SAMPLE_ROWS = 50_000
 
 
 class DataModule(LightningDataModule, ABC):
-    """Raw rows, split, and served as batches of table indices.
+    """The data: MovieLens, Criteo or Table.
 
-    Rows are encoded when a loader is asked for, with the model's Encoder. By then a checkpoint
-    has been restored, so any data can be scored by any model that it has the columns for.
+    Every size takes one path. The files are read once, in chunks, into a cache; the rows are
+    split; the training rows are counted; and all are encoded into arrays that are mapped into
+    memory. Encoding waits until a loader is asked for, and uses the model's Encoder. By then a
+    checkpoint has been restored, so any data can be scored by any model it has the columns for.
     """
 
-    generated = False
-    """Whether the rows are made up."""
+    spelling = Spelling()
+    negative_rate = 1.0
+    """The share of its non-clicks that the log kept."""
 
-    def __init__(self, batch_size: int, split: Split) -> None:
+    def __init__(self, batch_size: int, split: Split, split_by: str | None = None) -> None:
         super().__init__()
         require(batch_size >= 1, "--data.batch_size", batch_size, "at least 1")
-        require(split in get_args(Split), "--data.split", split, " or ".join(get_args(Split)))
-        self.batch_size, self.split = batch_size, split
-        self._fitted: Encoder | None = None
-        self._encoded: tuple[Encoder, Rows] | None = None
-        self._statistics: Statistics | None = None
+        require(split in get_args(Split), "--data.split", split, "random, time, group or tail")
+        if (split in ("time", "group")) != (split_by is not None):
+            raise InputError(
+                "--data.split time or group, and no other, needs --data.split_by COLUMN."
+            )
+        self.batch_size, self.split, self.split_by = batch_size, split, split_by
+        self._encoded: tuple[Encoder, Encoded] | None = None
+
+    # What a data set says
 
     @property
     @abstractmethod
@@ -57,79 +61,163 @@ class DataModule(LightningDataModule, ABC):
         """What to call the data in reports."""
 
     @abstractmethod
-    def read(self) -> Records:
-        """All raw rows, in file order."""
+    def sources(self) -> tuple[list[Path] | None, object]:
+        """The files, fetched if need be, and whatever else decides what `read` yields."""
 
     @abstractmethod
-    def read_labels(self, records: Records) -> np.ndarray:
-        """Whether each row is positive."""
+    def read(self) -> Iterable[Records]:
+        """All raw rows, in file order, some at a time."""
 
     @abstractmethod
-    def choose_fields(self, training_rows: Records) -> dict[str, Field]: ...
+    def choose_fields(self, sample: Records) -> dict[str, Field]:
+        """Given some of the training rows."""
+
+    @abstractmethod
+    def targets(self, records: Records, part: int) -> dict[str, np.ndarray]:
+        """Each row's `labels` and, if any, `weights` and `groups`."""
+
+    def target_settings(self) -> object:
+        """Whatever decides what `targets` gives."""
+        return None
+
+    def given_parts(self) -> dict[int, int]:
+        """How many of the last rows are VAL, and then TEST, because files of their own say so."""
+        return {}
+
+    def explain_fields(self) -> str:
+        """What the user should know about fields that were chosen for them."""
+        return ""
+
+    def settled_options(self) -> dict[str, Any]:
+        """Arguments that pin down whatever was inferred, for the run's config."""
+        return {}
+
+    # The path from files to arrays
 
     @cached_property
-    def records(self) -> Records:
-        return self.read()
+    def cache(self) -> Cache:
+        files, settings = self.sources()
+        # Nothing would tell the cache that the code of someone else's subclass has changed.
+        ours = type(self).__module__.startswith("fm_lightning.")
+        return Cache(files if ours else None, (type(self).__name__, settings))
 
     @cached_property
-    def labels(self) -> Tensor:
-        return torch.from_numpy(self.read_labels(self.records).astype(np.float32))
+    def chunks(self) -> list[Records]:
+        def build(folder: Path) -> None:
+            storage.save_records(counted(in_chunks(self.read()), "reading"), folder)
+            self.cache.refuse_changes()
+
+        chunks = storage.open_records(self.cache.entry("raw", None, build), self.spelling)
+        if not chunks:
+            raise InputError(f"{next(iter(self.cache.files), self.title)} has no rows.")
+        return chunks
 
     @cached_property
-    def parts(self) -> Parts:
-        return split_rows(self.records, self.split)
+    def parts(self) -> np.ndarray:
+        """For each row, TRAIN, VAL or TEST."""
 
-    def setup(self, stage: str | None = None) -> None:
-        labels = self.labels[self.parts.train]
-        if stage == "fit" and labels.min() == labels.max():
-            kind = "positive" if labels[0] else "negative"
-            raise InputError(f"All training rows of {self.title} are {kind}: nothing to learn.")
+        def build(folder: Path) -> None:
+            given = self.given_parts()
+            count, keys = sum(map(len, self.chunks)) - sum(given.values()), None
+            if self.split_by:
+                read = splits.time_keys if self.split == "time" else splits.group_keys
+                columns = (chunk.select([self.split_by], self.title) for chunk in self.chunks)
+                keys = np.concatenate([read(each[self.split_by]) for each in columns])
+            wanted = [part for part in (TEST, VAL) if part not in given]
+            if count <= len(wanted):
+                raise InputError(f"{self.title} has too few rows to train, validate and test on.")
+            rest = np.repeat(np.array(list(given), np.uint8), list(given.values()))
+            np.save(
+                folder / "parts", np.append(splits.hold_out(count, wanted, self.split, keys), rest)
+            )
 
-    def fit_encoder(self) -> Encoder:
-        """An Encoder that has seen the training rows and no others."""
-        if self._fitted is None:
-            rows = self.records.take(np.sort(self.parts.train))
-            self._fitted = Encoder.fit(self.choose_fields(rows), rows)
-        return self._fitted
+        return np.load(self.cache.entry("split", self._split_key, build) / "parts.npy", "r")
 
-    def encoded(self, encoder: Encoder) -> Rows:
-        """All rows, in file order."""
-        if self._encoded is None or self._encoded[0] is not encoder:
-            for name in encoder.columns:
-                if name not in self.records.names:
-                    raise InputError(
-                        f"The model needs the column {name!r}, which {self.title} lacks."
-                    )
-            rows = replace(encoder.encode(self.records), labels=self.labels)
-            self._encoded, self._statistics = (encoder, rows), None
+    @property
+    def _split_key(self) -> object:
+        return self.split, self.split_by, self.spelling
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The numbers of training, validation and test rows."""
+        return [int(np.count_nonzero(self.parts == part)) for part in (TRAIN, VAL, TEST)]
+
+    def _with_parts(self, what: str) -> Iterator[tuple[Records, np.ndarray]]:
+        start = 0
+        for chunk in counted(self.chunks, what, len(self.parts)):
+            yield chunk, self.parts[start : start + len(chunk)]
+            start += len(chunk)
+
+    def _training_rows(self, what: str, most: int | None = None) -> Iterator[Records]:
+        for chunk, parts in self._with_parts(what):
+            if len(rows := np.flatnonzero(parts == TRAIN)[:most]):
+                yield chunk.take(rows)
+
+    @cached_property
+    def sample(self) -> Records:
+        """Some training rows: a run of them from each chunk."""
+        return join(list(self._training_rows("sampling", SAMPLE_ROWS // len(self.chunks) + 1)))
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        return self.choose_fields(self.sample)
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        """Fitted on the training rows, and no others."""
+        fitted: list[Encoder] = []
+
+        def build(folder: Path) -> None:
+            fitted.append(Encoder.fit(self.fields, self._training_rows("counting")))
+            (folder / "state.json").write_text(json.dumps(fitted[0].state))
+
+        folder = self.cache.entry("encoder", (self._split_key, self.fields), build)
+        return (
+            fitted[0]
+            if fitted
+            else Encoder.from_state(json.loads((folder / "state.json").read_text()))
+        )
+
+    def encoded(self, encoder: Encoder) -> Encoded:
+        if self._encoded is None or self._encoded[0].state != encoder.state:
+            key = self._split_key, self.target_settings(), encoder.state
+            build = partial(save_encoded, self._encoded_pieces(encoder), encoder.size)
+            folder = self.cache.entry("encoded", key, build)
+            self._encoded = encoder, open_encoded(folder, encoder.size)
         return self._encoded[1]
 
-    def statistics(self, encoder: Encoder) -> Statistics:
-        rows = self.encoded(encoder)
-        if self._statistics is None:
-            train = torch.from_numpy(np.sort(self.parts.train))
-            frequencies = rows.frequencies(train, encoder.size)
-            labels = self.labels[train]
-            digest = zlib.crc32(labels.numpy().data, zlib.crc32(frequencies.numpy().data))
-            rate = labels.double().mean().item()
-            self._statistics = Statistics(frequencies, rate, f"{digest:08x}/{self.batch_size}")
-        return self._statistics
+    def _encoded_pieces(self, encoder: Encoder) -> Iterator[tuple[int, Rows]]:
+        for chunk, parts in self._with_parts("encoding"):
+            rows = encoder.encode(chunk.select(encoder.columns, self.title))
+            for part in np.unique(parts).tolist():
+                targets: dict[str, Any] = {
+                    name: torch.from_numpy(each if name == "groups" else each.astype(np.float32))
+                    for name, each in self.targets(chunk, part).items()
+                }
+                chosen = torch.from_numpy(np.flatnonzero(parts == part))
+                yield part, replace(rows, **targets).take(chosen)
 
-    def _model(self) -> Any:
-        return self.trainer.lightning_module if self.trainer else None
+    # Lightning's hooks
 
-    def _rows(self) -> Rows:
-        model = self._model()
-        if model is not None and not hasattr(model, "encoder"):
+    def setup(self, stage: str | None = None) -> None:
+        _ = self.parts
+
+    def _loader(self, part: int, batch_size: int) -> Loader:
+        if self.trainer is None:
+            cursor = Cursor(seed=0) if part == TRAIN else None
+            return Loader(self.encoded(self.encoder).parts[part], batch_size, cursor)
+        model: Any = self.trainer.lightning_module
+        if not hasattr(model, "encoder"):
             raise InputError("The model has no weights yet. Fit it, or give a `ckpt_path`.")
-        return self.encoded(self.fit_encoder() if model is None else model.encoder)
+        cursor = model.cursor if part == TRAIN else None
+        shard = self.trainer.global_rank, self.trainer.world_size
+        return Loader(self.encoded(model.encoder).parts[part], batch_size, cursor, shard)
 
     def train_dataloader(self) -> Loader:
-        cursor = self._model().cursor if self.trainer else Cursor(seed=0)
-        return Loader(self._rows(), self.parts.train, self.batch_size, cursor)
+        return self._loader(TRAIN, self.batch_size)
 
     def val_dataloader(self) -> Loader:
-        return Loader(self._rows(), self.parts.val, max(self.batch_size, EVALUATION_BATCH))
+        return self._loader(VAL, EVALUATION_BATCH)
 
     def test_dataloader(self) -> Loader:
-        return Loader(self._rows(), self.parts.test, max(self.batch_size, EVALUATION_BATCH))
+        return self._loader(TEST, EVALUATION_BATCH)

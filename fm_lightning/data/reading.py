@@ -1,53 +1,162 @@
-"""From files to Records with the wanted columns."""
+"""Any table as Records: delimited text, Parquet, a glob of either, or a DataFrame."""
 
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import glob
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet
 
-from fm_lightning.data.delimited import plain
-from fm_lightning.errors import InputError, suggest
-from fm_lightning.features.records import LINE, SOURCE, Records
+from fm_lightning.data.delimited import Layout, find_header, read_delimited, worded
+from fm_lightning.errors import InputError
+from fm_lightning.features.parsing import as_ids
+from fm_lightning.features.records import ITEM, LINE, SOURCE, Records, by_value, position
+from fm_lightning.threads import in_parallel, one_ahead
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
-def positions(names: Sequence[str], wanted: Iterable[str], source: object) -> list[int]:
-    """Where each wanted column is, whatever its letter case and spaces."""
-    found = []
-    for name in wanted:
-        same = [i for i, each in enumerate(names) if each == name]
-        same = same or [i for i, each in enumerate(names) if plain(each) == plain(name)]
-        if not same:
-            raise InputError(f"{source} has no column {name!r}. {suggest(name, names)}")
-        if len(same) > 1:
-            raise InputError(
-                f"{source} has {len(same)} columns named {name!r}. Rename or drop one."
-            )
-        found.append(same[0])
-    return found
+    Source: TypeAlias = str | os.PathLike[str] | DataFrame
+else:
+    Source = str  # All that the command line may see: it would build any class that is named.
+
+CHUNK_ROWS = 2**18
 
 
-def select(records: Records, wanted: Sequence[str], source: object) -> Records:
-    """Only the wanted columns, under those names."""
-    names = [*wanted, SOURCE, LINE]
-    table = records.table.select(positions(records.table.column_names, names, source))
-    return replace(records, table=table.rename_columns(names))
+class Sheet:
+    """One file or frame: its columns' names, and its rows."""
+
+    def __init__(self, source: "Path | DataFrame", wanted: Collection[str], role: str) -> None:
+        """The header of a text file is the line that names most of the `wanted` columns."""
+        self.source = source
+        self.layout: Layout | None = None
+        self.title = str(source) if isinstance(source, Path) else f"The {role}DataFrame"
+        self.place = f"{self.title}, row"
+        names: Iterable[Any]
+        if not isinstance(source, Path):
+            names = source.columns
+        elif _is_parquet(source):
+            names = _open_parquet(source).schema_arrow.names
+        else:
+            self.layout = find_header(source, wanted)
+            names, self.place = self.layout.names, f"{self.title}, line"
+        self.names = [str(name).strip() for name in names]
+
+    def read(self, wanted: Sequence[str]) -> Iterator[Records]:
+        """The wanted columns, under those names, some rows at a time."""
+        source, found = self.source, [position(self.names, name, self.title) for name in wanted]
+        if not isinstance(source, Path):
+            for start in range(0, len(source), CHUNK_ROWS):
+                columns = [_from_pandas(source.iloc[start : start + CHUNK_ROWS, i]) for i in found]
+                yield self._numbered(pa.table(columns, wanted), start)
+        elif self.layout is None:
+            file, start = _open_parquet(source), 0
+            theirs = [file.schema_arrow.names[i] for i in found]
+            with worded(source):
+                for batch in file.iter_batches(columns=list(dict.fromkeys(theirs))):
+                    yield self._numbered(pa.table([batch[name] for name in theirs], wanted), start)
+                    start += len(batch)
+        else:
+            for part in read_delimited(source, self.layout):
+                yield part.select(wanted, self.title)
+
+    def _numbered(self, table: pa.Table, start: int) -> Records:
+        first = start + isinstance(
+            self.source, Path
+        )  # A frame's rows count from 0, as `iloc`'s do.
+        return Records.located(table, self.place, first + np.arange(len(table)))
 
 
-def gather(parts: Iterable[Records], source: object) -> Records:
-    """All parts as one, with each column's distinct values held once."""
-    parts = list(parts)
-    if not sum(map(len, parts)):
-        raise InputError(f"{source} has no rows.")
-    table = pa.concat_tables(part.table for part in parts)
+def find_sheets(source: Source, wanted: Collection[str], role: str = "") -> list[Sheet]:
+    """The role, such as "test ", tells a frame from the others in messages."""
+    if not isinstance(source, str | os.PathLike):
+        return [Sheet(source, wanted, role)]
+    path = Path(source).expanduser()
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give a file, or a glob such as '{path}/*.csv'.")
+    paths = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not paths:
+        raise InputError(f"{path} {'matches no file' if '*' in str(path) else 'does not exist'}.")
+    return [Sheet(each, wanted, role) for each in paths]
 
-    def compact(name: str) -> pa.Array:
-        cells = table[name]
-        if name != LINE:
-            cells = pc.dictionary_encode(cells, null_encoding="encode")
-        return cells.combine_chunks()
 
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        columns = list(pool.map(compact, table.column_names))
-    return replace(parts[0], table=pa.table(columns, table.column_names))
+def in_chunks(parts: Iterable[Records]) -> Iterator[Records]:
+    """The same rows, CHUNK_ROWS at a time, with each column held by value.
+
+    Where the cuts fall does not depend on how a file is written, so neither does any result.
+    """
+    for chunk in one_ahead(regrouped(parts)):
+        yield join(chunk)
+
+
+def regrouped(parts: Iterable[Records]) -> Iterator[list[Records]]:
+    held: list[Records] = []
+    room = CHUNK_ROWS
+    for part in parts:
+        while len(part):
+            held.append(replace(part, table=part.table[:room]))
+            part = replace(part, table=part.table[room:])
+            room -= len(held[-1])
+            if not room:
+                yield held
+                held, room = [], CHUNK_ROWS
+    if held:
+        yield held
+
+
+def join(parts: Sequence[Records]) -> Records:
+    """As one, with each column held by value. Columns that differ in type become text."""
+
+    def joined(name: str) -> pa.Array:
+        pieces = [piece for part in parts for piece in part.table[name].chunks]
+        if name == LINE:
+            return pa.concat_arrays(pieces)
+        try:
+            pieces = pieces if name == SOURCE else [_scalar(piece) for piece in pieces]
+        except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+            problem = f"column {name!r} has the type {pieces[0].type}, which cannot be read"
+            raise InputError(f"{parts[0].place(0)}: {problem}. Convert or ignore it.") from None
+        if len({piece.type for piece in pieces}) > 1:
+            pieces = [each if each.type == pa.string() else as_ids(each) for each in pieces]
+        return by_value(pa.chunked_array(pieces))
+
+    names = parts[0].table.column_names
+    return replace(parts[0], table=pa.table(in_parallel(joined, names), names))
+
+
+def _scalar(cells: pa.Array) -> pa.Array:
+    """As text, numbers or times, which is all that the fields have to know."""
+    kind = cells.type
+    if pa.types.is_dictionary(kind):
+        return _scalar(cells.dictionary.take(cells.indices))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+        starts = np.append(0, lengths.cumsum()).astype(np.int32)
+        lists = pa.ListArray.from_arrays(starts, as_ids(cells.flatten()))
+        return pc.binary_join_element_wise("", pc.binary_join(lists, ITEM), ITEM)
+    if pa.types.is_floating(kind):
+        return cells.cast(pa.float64())
+    if pa.types.is_integer(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return cells
+    return cells.cast(pa.string())
+
+
+def _from_pandas(series: Any) -> pa.Array:
+    try:
+        return pa.array(series, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # Mixed types, or integers beyond 64 bits.
+        return pa.array(series.map(str, na_action="ignore"), pa.string(), from_pandas=True)
+
+
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
+
+
+def _open_parquet(path: Path) -> Any:
+    with worded(path):
+        return pyarrow.parquet.ParquetFile(path)

@@ -1,40 +1,63 @@
 """Which rows train, which validate and which test."""
 
-from typing import Literal, NamedTuple
+import math
+from typing import Literal
 
 import numpy as np
 
 from fm_lightning.errors import InputError
-from fm_lightning.features.records import Records
+from fm_lightning.features.categories import hashes
+from fm_lightning.features.parsing import as_ids, number_readings
+from fm_lightning.features.records import Column
+from fm_lightning.features.times import as_times
 
-TEST_SHARE, VAL_SHARE = 0.2, 0.1
+TRAIN, VAL, TEST = range(3)
+SHARES = {TEST: 0.2, VAL: 0.1}
+"""Of the rows that are still left, in this order."""
 SEED = 42
 
-Split = Literal["random", "tail"]
+Split = Literal["random", "time", "group", "tail"]
 
 
-class Parts(NamedTuple):
-    """Row numbers."""
+def hold_out(count: int, parts: list[int], split: Split, keys: np.ndarray | None) -> np.ndarray:
+    """For each of `count` rows, TRAIN or one of these parts.
 
-    train: np.ndarray
-    val: np.ndarray
-    test: np.ndarray
+    Args:
+        keys: For a split by time or group, each row's. The highest are held out, and rows with
+            the same key stay together.
+    """
+    assigned = np.full(count, TRAIN, np.uint8)
+    rows = np.arange(count, dtype=np.uint32)
+    for part in parts:
+        held = math.ceil(SHARES[part] * len(rows))
+        if split == "random":
+            # The rows of scikit-learn's `train_test_split`, in a quarter of its memory.
+            np.random.RandomState(SEED).shuffle(rows)
+            assigned[rows[:held]], rows = part, rows[held:]
+        elif keys is None:
+            assigned[rows[-held:]], rows = part, rows[:-held]
+        else:
+            high = keys[rows] >= _nearest_cut(keys[rows], held, split)
+            assigned[rows[high]], rows = part, rows[~high]
+    return assigned
 
 
-def split_rows(records: Records, split: Split) -> Parts:
-    """Hold out a fifth of the rows for testing, and a tenth of the rest for validation."""
-    if len(records) < 3:
-        raise InputError(
-            f"{records.place(len(records) - 1)}: too few rows to train, validate and test on."
-        )
-    rest, test = hold_out(np.arange(len(records)), TEST_SHARE, split)
-    return Parts(*hold_out(rest, VAL_SHARE, split), test)
+def _nearest_cut(keys: np.ndarray, held: int, split: Split) -> float:
+    distinct, counts = np.unique(keys, return_counts=True)
+    if len(distinct) < 2:
+        raise InputError(f"--data.split {split} needs more distinct values in --data.split_by.")
+    above = len(keys) - counts.cumsum()[:-1]
+    return distinct[1 + np.abs(above - held).argmin()]
 
 
-def hold_out(rows: np.ndarray, share: float, split: Split) -> tuple[np.ndarray, np.ndarray]:
-    from sklearn.model_selection import train_test_split
+def time_keys(column: Column) -> np.ndarray:
+    """Any number that grows with time will do, such as a day's index."""
+    numbers, failed = number_readings(column)[0]
+    keys = as_times(column) if failed.any() or column.records.spelling.date_format else numbers
+    if (missing := np.isnan(keys)).any():
+        column.refuse(missing, "but a split by time needs every row's.")
+    return keys[column.codes]
 
-    kept, held = train_test_split(
-        rows, test_size=share, random_state=SEED, shuffle=split == "random"
-    )
-    return kept, held
+
+def group_keys(column: Column) -> np.ndarray:
+    return hashes(as_ids(column.values))[column.codes]

@@ -1,26 +1,17 @@
 """Fields that give each value a feature of its own."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fm_lightning.errors import require
-from fm_lightning.features.field import UNKNOWN, Features, Field
-from fm_lightning.features.parsing import as_ids, as_times
-from fm_lightning.features.records import Records
-
-
-class Keys(NamedTuple):
-    """Texts to look up, how many rows have each, and which one each row has."""
-
-    texts: pa.Array
-    counts: np.ndarray
-    codes: np.ndarray
+from fm_lightning.features.field import UNKNOWN, Features, Field, Tally
+from fm_lightning.features.parsing import as_ids
+from fm_lightning.features.records import ITEM, Column, Records
 
 
 @dataclass
@@ -42,24 +33,24 @@ class Categorical(Field):
     def size(self) -> int:
         return 1 + len(self.vocabulary)
 
-    def keys(self, records: Records) -> Keys:
+    def keys(self, records: Records) -> Column:
+        """What is looked up for each row, as text."""
         column = records[self.column]
-        return Keys(as_ids(column.values), column.counts, column.codes)
+        return replace(column, values=as_ids(column.values))
 
-    def fit(self, records: Records) -> None:
-        texts, counts, _ = self.keys(records)
-        self._learn(texts, counts)
+    def tally(self, records: Records) -> Tally:
+        keys = self.keys(records)
+        return Tally(keys.values, keys.counts)
 
     def encode(self, records: Records) -> Features:
-        texts, _, codes = self.keys(records)
-        return Features(self._look_up(texts).take(codes))
+        keys = self.keys(records)
+        return Features(self._look_up(keys.values).take(keys.codes))
 
-    def _learn(self, texts: pa.Array, counts: np.ndarray) -> None:
-        totals = pa.table({"text": texts, "rows": counts}).group_by("text", use_threads=False)
-        kept = totals.aggregate([("rows", "sum")]).filter(pc.field("rows_sum") >= self.min_count)
+    def learn(self, tally: Tally) -> None:
+        kept = pa.table(tally._asdict()).filter(tally.counts >= self.min_count)
         # Common values first, so that the rows a batch touches lie close together.
-        kept = kept.sort_by([("rows_sum", "descending"), ("text", "ascending")])
-        self.vocabulary = kept["text"].to_numpy().tolist()
+        kept = kept.sort_by([("counts", "descending"), ("values", "ascending")])
+        self.vocabulary = kept["values"].to_numpy().tolist()
         vars(self).pop("_positions", None)
 
     @cached_property
@@ -73,10 +64,10 @@ class Categorical(Field):
 
 @dataclass
 class List(Categorical):
-    """Several values in one cell, such as "Comedy|Drama". An empty list is one blank item.
+    """Several values in one cell, such as "Comedy|Drama" or a Parquet list.
 
     Each of a row's n items has the value 1/√n, so that a long list weighs about as much
-    as one category.
+    as one category. An empty list is one blank item.
     """
 
     kind = "list"
@@ -88,10 +79,10 @@ class List(Categorical):
         super().__post_init__()
         require(self.separator != "", "separator", self.separator, "at least one character")
 
-    def fit(self, records: Records) -> None:
+    def tally(self, records: Records) -> Tally:
         column = records[self.column]
         items, lengths = self._split(column.values)
-        self._learn(items, column.counts.repeat(lengths))
+        return Tally(items, column.counts.repeat(lengths))
 
     def encode(self, records: Records) -> Features:
         column = records[self.column]
@@ -102,20 +93,70 @@ class List(Categorical):
 
     def _split(self, cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
         """The items of all cells, and how many each cell has."""
-        lists = pc.split_pattern(as_ids(cells), self.separator)
+        text = cells.cast(pa.string()).fill_null("")
+        listed = pc.starts_with(text, ITEM)
+        typed = pc.replace_substring(as_ids(cells), self.separator, ITEM)
+        lists = pc.split_pattern(pc.if_else(listed, pc.utf8_slice_codeunits(text, 1), typed), ITEM)
         return as_ids(lists.flatten()), lists.value_lengths().to_numpy().astype(np.int64)
 
 
 @dataclass
-class Day(Categorical):
-    """The date of a time, in UTC."""
+class Cross(Categorical):
+    """A feature for each pair of values that two columns take together."""
 
-    kind = "day"
+    kind = "cross"
 
-    def keys(self, records: Records) -> Keys:
+    other: str = field(kw_only=True)
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.column, self.other]
+
+    def keys(self, records: Records) -> Column:
+        first, second = records[self.column], records[self.other]
+        width = len(second.values)
+        pairs = pa.array(first.codes.astype(np.int64) * width + second.codes).dictionary_encode()
+        left, right = np.divmod(pairs.dictionary.to_numpy(), width)
+        texts = as_ids(first.values).take(left), as_ids(second.values).take(right)
+        codes = pairs.indices.to_numpy()
+        joined = pc.binary_join_element_wise(*texts, ITEM)
+        return replace(first, values=joined, counts=np.bincount(codes), codes=codes)
+
+
+@dataclass
+class Hashed(Field):
+    """Values spread over a set number of features, so that none has to be counted or stored.
+
+    A value's feature is 1 + its unsigned MurmurHash3 (32 bits, seed 0) modulo `buckets`.
+    A blank is the unknown feature.
+    """
+
+    kind = "hashed"
+
+    buckets: int = 2**16
+
+    def __post_init__(self) -> None:
+        require(self.buckets >= 1, "buckets", self.buckets, "at least 1")
+
+    @property
+    def size(self) -> int:
+        return 1 + self.buckets
+
+    def tally(self, records: Records) -> Tally:
+        return Tally(pa.array([], pa.string()), np.zeros(0, np.int64))
+
+    def learn(self, tally: Tally) -> None:
+        pass
+
+    def encode(self, records: Records) -> Features:
         column = records[self.column]
-        days = pa.array(np.floor(as_times(column) / 86400), from_pandas=True).cast(pa.int32())
-        dates = days.cast(pa.date32()).dictionary_encode(null_encoding="encode")
-        codes = dates.indices.to_numpy()
-        counts = np.bincount(codes, column.counts)
-        return Keys(as_ids(dates.dictionary), counts, codes.take(column.codes))
+        texts = as_ids(column.values)
+        found = np.where(pc.equal(texts, ""), UNKNOWN, 1 + hashes(texts) % self.buckets)
+        return Features(found.astype(np.int32).take(column.codes))
+
+
+def hashes(texts: pa.Array) -> np.ndarray:
+    from sklearn.utils import murmurhash3_32
+
+    encoded = texts.cast(pa.binary()).to_numpy(zero_copy_only=False)
+    return np.fromiter(map(murmurhash3_32, encoded), np.int32, len(texts)).view(np.uint32)

@@ -2,12 +2,11 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,17 +14,12 @@ from torch import Tensor
 
 from fm_lightning.batch import Ragged, Rows
 from fm_lightning.errors import InputError
-from fm_lightning.features.categories import Categorical, Day, List
-from fm_lightning.features.field import Features, Field
-from fm_lightning.features.numbers import Bucketed, Number
+from fm_lightning.features.field import Features, Field, Tally
+from fm_lightning.features.kinds import KINDS
 from fm_lightning.features.records import Records
+from fm_lightning.threads import in_parallel
 
 FORMAT = 1
-KINDS: dict[str, type[Field]] = {
-    each.kind: each for each in (Categorical, List, Day, Bucketed, Number)
-}
-
-T = TypeVar("T")
 
 
 class Encoder:
@@ -42,10 +36,20 @@ class Encoder:
         self.linear_only = sum(not field.interacts for field in self.fields.values())
 
     @classmethod
-    def fit(cls, fields: Mapping[str, Field], training_rows: Records) -> Self:
-        fields = deepcopy(fields)
-        _for_each(fields, lambda field: field.fit(training_rows))
-        return cls(fields)
+    def fit(cls, fields: Mapping[str, Field], training_rows: Iterable[Records]) -> Self:
+        """Learn from the training rows, which come some at a time."""
+        tallied: list[tuple[Field, list[Tally]]] = [(deepcopy(f), []) for f in fields.values()]
+
+        def count(records: Records, field: Field, tallies: list[Tally]) -> None:
+            tallies.append(field.tally(records))
+            # Merging only when the tallies have doubled keeps the whole pass linear.
+            if sum(len(each.counts) for each in tallies) > 2 * len(tallies[0].counts) + 2**16:
+                tallies[:] = [field.merge(tallies)]
+
+        for records in training_rows:
+            in_parallel(partial(count, records), *zip(*tallied, strict=True))
+        in_parallel(lambda pair: pair[0].learn(pair[0].merge(pair[1])), tallied)
+        return cls({name: field for name, (field, _) in zip(fields, tallied, strict=True)})
 
     @property
     def columns(self) -> list[str]:
@@ -55,7 +59,7 @@ class Encoder:
     def encode(self, records: Records) -> Rows:
         singles: list[Features] = []
         lists: list[Ragged] = []
-        encoded = _for_each(self.fields, lambda field: field.encode(records))
+        encoded = in_parallel(lambda field: field.encode(records), self.fields.values())
         for field, offset, each in zip(self.fields.values(), self.offsets, encoded, strict=True):
             # The kernels check no bounds, so this is where indices are checked.
             if len(records) and not 0 <= each.indices.min() <= each.indices.max() < field.size:
@@ -71,6 +75,17 @@ class Encoder:
             return Rows(indices, None, lists)
         columns = [1 if each.values is None else each.values for each in singles]
         return Rows(indices, _side_by_side(columns, len(records), np.float32), lists)
+
+    def count_unknown(self, rows: Rows) -> dict[str, tuple[int, int]]:
+        """For each field, how many of its values in these rows are unknown, and how many it has."""
+        singles = rows.indices.shape[1]
+        unknown = (rows.indices == torch.tensor(self.offsets[:singles], dtype=torch.int32)).sum(0)
+        counts = [(count, len(rows)) for count in unknown.tolist()]
+        for each, offset in zip(rows.lists, self.offsets[singles:], strict=True):
+            before = torch.cat([torch.zeros(1).long(), (each.indices == offset).cumsum(0)])
+            within = before[each.starts + each.lengths] - before[each.starts]
+            counts.append((int(within.sum()), int(each.lengths.sum())))
+        return dict(zip(self.fields, counts, strict=True))
 
     @cached_property
     def state(self) -> dict[str, Any]:
@@ -96,11 +111,6 @@ class Encoder:
             fields[name] = kind(**settings)
             vars(fields[name]).update(stored)
         return cls(fields)
-
-
-def _for_each(fields: Mapping[str, Field], work: Callable[[Field], T]) -> list[T]:
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Arrow and NumPy free the GIL.
-        return list(pool.map(work, fields.values()))
 
 
 def _side_by_side(columns: list[Any], rows: int, dtype: type) -> Tensor:

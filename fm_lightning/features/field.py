@@ -1,15 +1,23 @@
 """What every kind of field has in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from fm_lightning.features.records import Records
 
 UNKNOWN = 0
 """Every field's first feature. It takes the values that have no feature of their own."""
+
+
+class Tally(NamedTuple):
+    values: pa.Array
+    counts: np.ndarray
+    """How many rows have each."""
 
 
 class Features(NamedTuple):
@@ -29,7 +37,7 @@ class Features(NamedTuple):
 class Field(ABC):
     """One input as the model sees it.
 
-    Arguments are the settings, and attributes with `init=False` are what `fit` learns.
+    Arguments are the settings, and attributes with `init=False` are what it learns.
     Both are stored in checkpoints, so both are built-in values.
     """
 
@@ -54,8 +62,18 @@ class Field(ABC):
         """The number of features, the unknown one included."""
 
     @abstractmethod
-    def fit(self, records: Records) -> None:
-        """Learn from the training rows."""
+    def tally(self, records: Records) -> Tally:
+        """Count what some of the training rows hold."""
+
+    def merge(self, tallies: Sequence[Tally]) -> Tally:
+        """Add tallies up, so that each value stands once."""
+        table = pa.concat_tables(pa.table(each._asdict()) for each in tallies)
+        sums = table.group_by("values", use_threads=False).aggregate([("counts", "sum")])
+        return Tally(sums["values"].combine_chunks(), sums["counts_sum"].to_numpy())
+
+    @abstractmethod
+    def learn(self, tally: Tally) -> None:
+        """Settle the features, given the tally of all training rows."""
 
     @abstractmethod
     def encode(self, records: Records) -> Features: ...

@@ -1,27 +1,50 @@
 """Fields for amounts. A missing number is the field's unknown feature."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 
 from fm_lightning.errors import require
-from fm_lightning.features.field import UNKNOWN, Features, Field
+from fm_lightning.features.field import UNKNOWN, Features, Field, Tally
 from fm_lightning.features.parsing import as_numbers
 from fm_lightning.features.records import Records
 
-
-def finite_numbers(records: Records, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """A column's distinct finite numbers in ascending order, and how many rows have each."""
-    column = records[name]
-    numbers = as_numbers(column)
-    finite = np.isfinite(numbers)
-    distinct, positions = np.unique(numbers[finite], return_inverse=True)
-    return distinct, np.bincount(positions, column.counts[finite])
+MOST_DISTINCT = 2**16
+"""Beyond this many, neighbouring numbers are tallied together, so that memory stays flat."""
 
 
 @dataclass
-class Bucketed(Field):
+class Amount(Field):
+    """A field that learns from its column's finite numbers, in ascending order."""
+
+    def tally(self, records: Records) -> Tally:
+        column = records[self.column]
+        numbers = as_numbers(column)
+        finite = np.isfinite(numbers)
+        return Tally(pa.array(numbers[finite] + 0.0), column.counts[finite])  # -0.0 is 0.0
+
+    def merge(self, tallies: Sequence[Tally]) -> Tally:
+        values, counts = super().merge(tallies)
+        order = values.to_numpy().argsort()
+        numbers, counts = values.to_numpy()[order], counts[order]
+        if len(numbers) > MOST_DISTINCT:
+            rank = (counts.cumsum() * (MOST_DISTINCT // 4 / counts.sum())).astype(int)
+            steps = np.flatnonzero(np.diff(rank)) + 1
+            # The extremes, and each common number, stay as they are.
+            starts = np.unique([0, 1, *steps, *(steps + 1), len(numbers) - 1])
+            starts = starts[starts < len(numbers)]
+            sums, counts = (
+                np.add.reduceat(numbers * counts, starts),
+                np.add.reduceat(counts, starts),
+            )
+            numbers = sums / counts
+        return Tally(pa.array(numbers), counts)
+
+
+@dataclass
+class Bucketed(Amount):
     """A feature for each of at most `buckets` ranges, with about as many rows in each."""
 
     kind = "bucketed"
@@ -36,8 +59,8 @@ class Bucketed(Field):
     def size(self) -> int:
         return 2 + len(self.edges)
 
-    def fit(self, records: Records) -> None:
-        numbers, counts = finite_numbers(records, self.column)
+    def learn(self, tally: Tally) -> None:
+        numbers, counts = tally.values.to_numpy(), tally.counts
         if len(numbers) <= self.buckets:
             cuts = np.arange(len(numbers) - 1)
         else:
@@ -60,7 +83,7 @@ class Bucketed(Field):
 
 
 @dataclass
-class Number(Field):
+class Number(Amount):
     """One feature whose value is the number, held within the training rows' range.
 
     `scale` is "standard" (mean 0, variance 1) or "log" (sign(x) log(1 + |x|)).
@@ -69,12 +92,15 @@ class Number(Field):
 
     kind = "number"
 
-    scale: Literal["standard", "log"] = "standard"
+    scale: str = "standard"
     linear_only: bool = False
     low: float = field(default=0.0, init=False)
     high: float = field(default=0.0, init=False)
     mean: float = field(default=0.0, init=False)
     spread: float = field(default=1.0, init=False)
+
+    def __post_init__(self) -> None:
+        require(self.scale in ("standard", "log"), "scale", self.scale, "standard or log")
 
     @property
     def interacts(self) -> bool:
@@ -84,8 +110,8 @@ class Number(Field):
     def size(self) -> int:
         return 2
 
-    def fit(self, records: Records) -> None:
-        numbers, counts = finite_numbers(records, self.column)
+    def learn(self, tally: Tally) -> None:
+        numbers, counts = tally.values.to_numpy(), tally.counts
         if len(numbers):
             self.low, self.high = float(numbers[0]), float(numbers[-1])
             self.mean = float(np.average(numbers, weights=counts))

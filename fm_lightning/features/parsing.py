@@ -1,4 +1,4 @@
-"""A column's distinct values as ids, numbers or times, however the file spells them."""
+"""A column's distinct values as ids or numbers, however the file spells them."""
 
 import contextlib
 import re
@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from fm_lightning.features.records import Column
 
-NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none"])
+BLANKS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none"])
+CAPITAL_TRUTHS = pa.array(["True", "TRUE", "False", "FALSE"])
 NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 
 Reading = tuple[np.ndarray, np.ndarray]
@@ -30,36 +31,45 @@ def as_ids(values: pa.Array) -> pa.Array:
     text = pc.utf8_trim_whitespace(text.fill_null(""))
     if not pc.all(pc.string_is_ascii(text)).as_py():
         text = pc.utf8_normalize(text, "NFC")
-    if pc.any(pc.ends_with(text, "0")).as_py():
+    if pc.any(pc.or_(pc.ends_with(text, ".0"), pc.ends_with(text, ",0"))).as_py():
         text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0$", r"\1")
-    truth = pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"]))
+    truth = pc.is_in(text, CAPITAL_TRUTHS)
     return pc.if_else(truth, pc.ascii_lower(text), text) if truth.true_count else text
 
 
-def as_numbers(column: Column, remedy: str = "") -> np.ndarray:
+def as_numbers(column: Column) -> np.ndarray:
     """The distinct values as doubles, with NaN for the missing ones."""
     return agreed(
         column,
         number_readings(column),
-        unreadable=f"which is not a number. {remedy}".strip(),
-        ambiguous="whose comma may mark decimals or thousands. Set `decimal` to ',' or '.'.",
+        unreadable="which is not a number.",
+        ambiguous="whose comma may mark decimals or thousands. Set the option `decimal` to , or .",
     )
+
+
+def is_numeric(values: pa.Array) -> bool:
+    return pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
 
 
 def number_readings(column: Column) -> list[Reading]:
     """The values read with each decimal mark that the file may be using."""
-    values, stated = column.values, column.records.decimal
-    if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
-        return [_doubles(values)]
-    text = pc.utf8_lower(pc.utf8_trim_whitespace(values.cast(pa.string())))
-    text = pc.if_else(pc.is_in(text, NO_NUMBER), None, text)
+    values, stated = column.values, column.records.spelling.decimal
+    if is_numeric(values):
+        return [doubles_of(values)]
+    text = pc.utf8_lower(without_blanks(values))
     if stated != ",":
         with contextlib.suppress(pa.ArrowInvalid):
-            return [_doubles(text)]
+            return [doubles_of(text)]
     return [_read_with_mark(text, mark) for mark in stated or ".,"]
 
 
-def _doubles(values: pa.Array) -> Reading:
+def without_blanks(values: pa.Array) -> pa.Array:
+    """Trimmed text, with null for whatever stands for a missing number or time."""
+    text = pc.utf8_trim_whitespace(values.cast(pa.string()))
+    return pc.if_else(pc.is_in(pc.utf8_lower(text), BLANKS), None, text)
+
+
+def doubles_of(values: pa.Array) -> Reading:
     doubles = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     return doubles, np.zeros(len(values), bool)
 
@@ -72,7 +82,7 @@ def _read_with_mark(text: pa.Array, mark: str) -> Reading:
     text = pc.if_else(pc.match_substring_regex(text, grouped), ungrouped, text)
     plain = pc.replace_substring(pc.replace_substring(text, group, "?"), mark, ".")
     readable = pc.match_substring_regex(plain, NUMBER).fill_null(True)
-    doubles, _ = _doubles(pc.if_else(readable, plain, None))
+    doubles, _ = doubles_of(pc.if_else(readable, plain, None))
     return doubles, ~readable.to_numpy(zero_copy_only=False)
 
 
@@ -85,11 +95,3 @@ def agreed(column: Column, readings: list[Reading], unreadable: str, ambiguous: 
         if (differ := (other != fitting[0]) & ~np.isnan(other)).any():
             column.refuse(differ, ambiguous)
     return fitting[0]
-
-
-def as_times(column: Column) -> np.ndarray:
-    """The distinct values as seconds since 1970, with NaN for the missing ones."""
-    if pa.types.is_timestamp(column.values.type):
-        seconds = column.values.cast(pa.timestamp("s"), safe=False).cast(pa.int64())
-        return _doubles(seconds)[0]
-    return as_numbers(column)

@@ -1,16 +1,26 @@
 """Raw rows that know where they came from, and their columns as distinct values."""
 
-from dataclasses import dataclass, replace
-from typing import NoReturn, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, NoReturn, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fm_lightning.errors import InputError
+from fm_lightning.errors import InputError, suggest
 
 # Column names are stripped when they are read, so these two cannot clash with any.
 SOURCE, LINE = " source", " line"
+ITEM = "\x1f"
+"""A Parquet or pandas list is held as text, with this before each item."""
+
+
+class Spelling(NamedTuple):
+    """What the user has said about a file, for where its values alone are ambiguous."""
+
+    decimal: str | None = None
+    date_format: str | None = None
 
 
 @dataclass(frozen=True)
@@ -18,8 +28,7 @@ class Records:
     """Raw rows: the file's columns, and each row's place under SOURCE and LINE."""
 
     table: pa.Table
-    decimal: str | None = None
-    """The decimal mark, if the user has stated it."""
+    spelling: Spelling = field(default_factory=Spelling)
 
     @classmethod
     def located(cls, table: pa.Table, source: str, lines: np.ndarray) -> Self:
@@ -37,11 +46,17 @@ class Records:
     def take(self, rows: np.ndarray) -> Self:
         return replace(self, table=self.table.take(rows))
 
+    def select(self, wanted: Sequence[str], source: object) -> Self:
+        """Only the wanted columns, under those names."""
+        found = [position(self.names, name, source) for name in wanted]
+        table = self.table.select([*found, self.table.num_columns - 2, self.table.num_columns - 1])
+        return replace(self, table=table.rename_columns([*wanted, SOURCE, LINE]))
+
     def place(self, row: int) -> str:
         return f"{self.table[SOURCE][row]} {self.table[LINE][row]}"
 
     def __getitem__(self, name: str) -> "Column":
-        cells = pc.dictionary_encode(self.table[name], null_encoding="encode").combine_chunks()
+        cells = by_value(self.table[name])
         values, codes = cells.dictionary, cells.indices.to_numpy()
         counts = np.bincount(codes, minlength=len(values))
         if not counts.all():  # Values of rows that `take` left behind must not be seen.
@@ -69,3 +84,26 @@ class Column:
         value = self.values[self.codes[row]].as_py()
         shown = "no value" if value in (None, "") else repr(str(value)[:60])
         raise InputError(f"{self.records.place(row)}: column {self.name!r} has {shown}, {problem}")
+
+
+def by_value(cells: pa.ChunkedArray) -> pa.DictionaryArray:
+    """The cells with each distinct value held once. Null is a value like any other."""
+    cells = pc.dictionary_encode(cells, null_encoding="encode")
+    return cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+
+
+def plain(name: str) -> str:
+    """A column's name, less what people vary without meaning to."""
+    return "_".join(name.casefold().split())
+
+
+def position(names: Sequence[str], wanted: str, source: object, remedy: str = "") -> int:
+    """Where a column is, whatever its letter case and spaces."""
+    same = [i for i, name in enumerate(names) if name == wanted]
+    same = same or [i for i, name in enumerate(names) if plain(name) == plain(wanted)]
+    if not same:
+        hint = f"{suggest(wanted, filter(None, names))} {remedy}"
+        raise InputError(f"{source} has no column {wanted!r}. {hint}".strip())
+    if len(same) > 1:
+        raise InputError(f"{source} has {len(same)} columns named {wanted!r}. Rename or drop one.")
+    return same[0]

@@ -25,7 +25,10 @@ def train(
     totals: np.ndarray,
     logits: np.ndarray,
 ) -> float:
-    """Take a step on each `batch_size` rows, fill `logits`, and return the mean penalty."""
+    """Take a step on each `batch_size` rows, fill `logits`, and return the mean penalty.
+
+    A short last batch counts for its share of a full one, as in `Model.learn`.
+    """
     sums = np.empty((4, batch_size), np.float32)
     penalty = 0.0
     for start in range(0, len(labels), batch_size):
@@ -35,12 +38,14 @@ def train(
         look_up(zero, len(share.starts), some, their, table, None, sums, totals, None)
 
         slopes = np.empty((3, stop - start), np.float32)
-        scale = float32(1) / max(weights[start:stop].sum(), float32(1e-38))
+        scale = float32((stop - start) / batch_size) / max(
+            weights[start:stop].sum(), float32(1e-38)
+        )
         for row in range(stop - start):
             logit = logits[start + row] = sums[0, row] + sums[1, row]
             error = float32(1) / (float32(1) + np.exp(-logit)) - labels[start + row]
             slopes[2, row] = weights[start + row] * scale
             slopes[0, row] = slopes[1, row] = slopes[2, row] * error
         charged = update(zero, some, their, slopes, totals, None, table, adagrad, share)
-        penalty += charged * (stop - start)
+        penalty += charged * batch_size
     return penalty / len(labels)

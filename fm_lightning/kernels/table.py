@@ -21,8 +21,8 @@ class KernelTable(EmbeddingTable):
     """An EmbeddingTable with the same state and results, which is fast on a CPU.
 
     A backward pass only notes the slopes that reach the lookup's outputs. `descend` takes
-    them the rest of the way and updates the table in one pass, so gradients cannot be added
-    up over several batches. For that, and off the CPU, it works as its base class does.
+    them the rest of the way and updates the table in one pass, so there is never a `.grad`.
+    Where one is needed, and off the CPU, it works as its base class does.
     """
 
     pending: tuple[Batch, np.ndarray, np.ndarray, Tensor] | None = None
@@ -30,7 +30,8 @@ class KernelTable(EmbeddingTable):
 
     @property
     def uses_kernels(self) -> bool:
-        return self.bias.is_cpu and self.bias.dtype == torch.float32 and not self.accumulates
+        plain = self.bias.is_cpu and self.bias.dtype == torch.float32
+        return plain and not (self.training and self.needs_gradients)
 
     def forward(self, batch: Batch) -> Lookup:
         if not self.uses_kernels:

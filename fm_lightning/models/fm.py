@@ -9,8 +9,6 @@ from fm_lightning.models import loop
 from fm_lightning.models.base import Backend, Model
 from fm_lightning.nn.table import Lookup
 
-ROWS_IN_A_CALL = 2**16
-
 
 class FM(Model):
     """A Factorization Machine: logit = b + Σ w_i x_i + Σ_{i<j} <v_i, v_j> x_i x_j.
@@ -43,10 +41,8 @@ class FM(Model):
         return type(self).interact is FM.interact and self.kernels_can_run()
 
     def group_size(self) -> int:
-        if not self._kernels_train() or loop.counts_steps(self.trainer):
-            return 1
-        steps = min(ROWS_IN_A_CALL // self.data.batch_size, self.trainer.log_every_n_steps)  # type: ignore[attr-defined]
-        return max(1, int(steps))
+        grouped = self._kernels_train() and not loop.counts_steps(self.trainer)
+        return self.largest_group() if grouped else 1
 
     def learn(self, batch: Batch) -> tuple[Tensor | None, Tensor, Tensor]:
         if not self._kernels_train():

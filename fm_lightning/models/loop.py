@@ -36,6 +36,11 @@ def add_steps(trainer: Trainer, steps: int) -> None:
     progress.total.completed += steps
 
 
+def validate_next(trainer: Trainer, due: bool) -> None:
+    """Decide whether a validation follows the batch that has just been trained on."""
+    trainer.val_check_batch = 1 if due else trainer.num_training_batches
+
+
 def log_at_global_step(trainer: Trainer) -> None:
     """Lightning's loggers would count calls of `training_step`, not optimizer steps."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step
@@ -72,5 +77,6 @@ def silence_false_alarms() -> None:
         "You're resuming from a checkpoint that ended before the epoch ended",
         r"The number of training batches \(\d+\) is smaller than the logging interval",
         "`training_step` returned `None`",
+        r"It is recommended to use `self.log\(.*sync_dist=True",  # The Metrics have synced.
     ):
         warnings.filterwarnings("ignore", message)

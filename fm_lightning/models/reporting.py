@@ -5,12 +5,16 @@ import warnings
 
 import torch
 from lightning import LightningModule
+from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
 
 from fm_lightning.batch import Batch
 from fm_lightning.errors import InputError
 from fm_lightning.models import loop
-from fm_lightning.nn.metrics import BinaryMetrics
+from fm_lightning.models.plots import draw_plots
+from fm_lightning.nn.metrics import BinaryMetrics, GroupAUROC
+
+TEST_ONLY = ("normalized_entropy", "calibration")
 
 Seen = tuple[Tensor, Tensor, Tensor | None, Tensor]
 
@@ -26,6 +30,7 @@ class Reporter(nn.Module):
         super().__init__()
         self.trained = BinaryMetrics()
         self.held_out = BinaryMetrics()
+        self.grouped = GroupAUROC()
         self.positive_rate = math.nan
         """Of the rows that were last evaluated."""
         self._seen: list[Seen] = []
@@ -45,30 +50,48 @@ class Reporter(nn.Module):
         (logits, labels, weights, penalties), self._seen = zip(*self._seen, strict=True), []
         all_weights = None if weights[0] is None else torch.cat(weights)
         self.trained.update(torch.cat(logits), torch.cat(labels), all_weights)
-        figures = _finish(self.trained)
-        figures["l2"] = torch.stack(penalties).sum().item() / sum(map(len, labels))
-        figures["loss"] = figures["bce"] + figures["l2"]
+        figures, _ = _finish(self.trained)
+        penalty = torch.stack(penalties).sum() / sum(map(len, labels))
+        figures["l2"] = trainer.strategy.reduce(penalty, reduce_op="mean").item()
+        figures["loss"] = figures.get("bce", 0) + figures["l2"]
         _log(model, "train", figures)
 
+    def add_held_out(self, logits: Tensor, batch: Batch) -> None:
+        self.held_out.update(logits, batch.labels, batch.weights)
+        if batch.groups is not None:
+            self.grouped.update(logits, batch.labels, batch.weights, batch.groups)
+
     def report_held_out(self, model: LightningModule, stage: str) -> None:
-        self.positive_rate = self.held_out.positive_rate().item()
-        figures = _finish(self.held_out)
+        figures, histogram = _finish(self.held_out, TEST_ONLY if stage == "test" else ())
+        self.positive_rate = (histogram[1].sum() / histogram.sum()).item()
+        if self.grouped.update_called:
+            auroc = self.grouped.compute().item()
+            self.grouped.reset()
+            if math.isnan(auroc):
+                warnings.warn("No group's test rows have both classes.", stacklevel=1)
+            else:
+                figures["group_auroc"] = auroc
         if model.trainer.sanity_checking:
             return
-        if self.positive_rate in (0, 1):
-            rows = {"val": "validation"}.get(stage, stage)
-            warnings.warn(
-                f"The {rows} rows are all of one class, so they have no AUROC.", stacklevel=1
-            )
+        rows = {"val": "validation"}.get(stage, stage)
+        if not figures:
+            raise InputError(f"The {rows} rows all have the weight 0.")
         _log(model, stage, figures)
+        if "auroc" not in figures:
+            warnings.warn(f"The {rows} rows are all of one class: there is no AUROC.", stacklevel=1)
+        elif stage == "test" and model.trainer.is_global_zero:
+            for logger in model.loggers:
+                if isinstance(logger, TensorBoardLogger):
+                    draw_plots(logger.experiment, histogram.cpu(), model.global_step)
 
 
-def _finish(metrics: BinaryMetrics) -> dict[str, float]:
-    figures = {name: value.item() for name, value in metrics.compute().items()}
+def _finish(metrics: BinaryMetrics, more: tuple[str, ...] = ()) -> tuple[dict[str, float], Tensor]:
+    """Those figures that the rows define, and the histogram."""
+    computed = metrics.compute()
     metrics.reset()
-    if math.isnan(figures["auroc"]):
-        del figures["auroc"]
-    return figures
+    classes = int(computed["histogram"].sum(1).count_nonzero())
+    names = [(), ("bce", "accuracy"), ("bce", "accuracy", "auroc", *more)][classes]
+    return {name: computed[name].item() for name in names}, computed["histogram"]
 
 
 def _log(model: LightningModule, stage: str, figures: dict[str, float]) -> None:

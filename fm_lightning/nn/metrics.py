@@ -1,9 +1,12 @@
-"""Metrics of a binary classifier, as a torchmetrics Metric."""
+"""Metrics of a binary classifier, as torchmetrics Metrics."""
+
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
 BINS = 2**17
 """They are even in logit / (4 + |logit|): 0.00006 wide around 0, and 0.002 around ±20."""
@@ -36,15 +39,57 @@ class BinaryMetrics(Metric):
         self.histogram.view(-1).scatter_add_(0, bins.long(), weights.double())
 
     def compute(self) -> dict[str, Tensor]:
-        """`bce`, `auroc` and `accuracy`. AUROC is NaN when all rows are of one class."""
+        """The figures, and the `histogram` that they come from.
+
+        With rows of one class only, `auroc` is NaN and the two after it may be infinite.
+        """
         negatives, positives = self.histogram
-        total = self.histogram.sum()
-        beaten = negatives.cumsum(0) - negatives / 2
+        by_class = self.histogram.sum(1)
+        total, beaten = by_class.sum(), negatives.cumsum(0) - negatives / 2
         return {
             "bce": self.loss / total,
-            "auroc": positives @ beaten / (positives.sum() * negatives.sum()),
             "accuracy": (negatives[: BINS // 2].sum() + positives[BINS // 2 :].sum()) / total,
+            "auroc": positives @ beaten / by_class.prod(),
+            "normalized_entropy": self.loss / total / torch.special.entr(by_class / total).sum(),
+            "calibration": (negatives + positives) @ bin_scores().to(total.device) / by_class[1],
+            "histogram": self.histogram.clone(),
         }
 
-    def positive_rate(self) -> Tensor:
-        return self.histogram[1].sum() / self.histogram.sum()
+
+@cache
+def bin_scores() -> Tensor:
+    """The score in the middle of each bin."""
+    squashed = (torch.arange(BINS, dtype=torch.float64) + 0.5) / (BINS // 2) - 1
+    return (4 * squashed / (1 - squashed.abs())).sigmoid()
+
+
+class GroupAUROC(Metric):
+    """The mean of each group's AUROC, by the groups' weights, over those with both classes."""
+
+    full_state_update = False
+    rows: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__(compute_with_cache=False)
+        self.add_state("rows", [], "cat")
+
+    def update(
+        self, logits: Tensor, labels: Tensor, weights: Tensor | None, groups: Tensor
+    ) -> None:
+        weights = torch.ones_like(labels) if weights is None else weights
+        parts = groups, logits, weights * (1 - labels), weights * labels
+        self.rows.append(torch.stack([part.double() for part in parts], 1))
+
+    def compute(self) -> Tensor:
+        rows = dim_zero_cat(self.rows)
+        _, group = rows[:, 0].unique(return_inverse=True)
+        _, rank = rows[:, 1].unique(return_inverse=True)
+        # One entry for each score within each group, in ascending order.
+        ties, tie = (group * len(rows) + rank).unique(return_inverse=True)
+        negatives, positives = (tie.bincount(rows[:, each]) for each in (2, 3))
+        group = ties // len(rows)
+        all_negatives, all_positives = group.bincount(negatives), group.bincount(positives)
+        earlier = (all_negatives.cumsum(0) - all_negatives)[group]
+        wins = group.bincount(positives * (negatives.cumsum(0) - earlier - negatives / 2))
+        pairs, weight = all_negatives * all_positives, all_negatives + all_positives
+        return (weight * wins / pairs)[pairs > 0].sum() / weight[pairs > 0].sum()

@@ -42,8 +42,8 @@ class EmbeddingTable(nn.Module):
     """
 
     rarity: Tensor
-    accumulates = False
-    """Whether gradients are added up over several batches before a step."""
+    needs_gradients = False
+    """Whether `.grad` is read before a step: to add up several batches', or processes'."""
 
     def __init__(
         self,
@@ -107,11 +107,24 @@ class EmbeddingTable(nn.Module):
         """
         for parameter, summed in zip(self.parameters(), squares, strict=True):
             if parameter.grad is not None:
-                gradient = parameter.grad.to_sparse(1).coalesce()
-                rows, slopes = gradient.indices()[0], gradient.values()
-                summed[rows] = updated = summed[rows] + slopes.square()
-                parameter[rows] -= rate * slopes / (updated.sqrt() + EPSILON)
+                gradient = parameter.grad.to_sparse(1)
+                adagrad_step(parameter, summed, gradient._indices()[0], gradient._values(), rate)
                 parameter.grad = None
+
+
+def adagrad_step(table: Tensor, squares: Tensor, rows: Tensor, slopes: Tensor, rate: float) -> None:
+    """Sum the slopes of each row that is named more than once, and step it.
+
+    No shape here depends on the data, so a GPU never has to wait for the host. To that end a
+    row is written once for each time that it is named, always with the same value.
+    """
+    rows, order = rows.sort(stable=True)
+    run = (rows != rows.roll(1)).cumsum(0)
+    run = run - run[0]
+    lengths = torch.zeros_like(run).scatter_add_(0, run, torch.ones_like(run))
+    sums = torch.segment_reduce(slopes[order], "sum", lengths=lengths, unsafe=True)[run]
+    squares[rows] = updated = squares[rows] + sums.square()
+    table[rows] = table[rows] - rate * sums / (updated.sqrt() + EPSILON)
 
 
 def _sum_within_fields(vectors: Tensor, bounds: Sequence[int]) -> Tensor:

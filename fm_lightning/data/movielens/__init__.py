@@ -1,5 +1,6 @@
 """MovieLens (Harper and Konstan 2015), from GroupLens."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -11,11 +12,12 @@ from fm_lightning.data.movielens.reading import read_ratings
 from fm_lightning.data.movielens.sources import provide
 from fm_lightning.data.splits import Split
 from fm_lightning.errors import require
-from fm_lightning.features.categories import Categorical, Day, List
+from fm_lightning.features.categories import Categorical, List
 from fm_lightning.features.field import Field
 from fm_lightning.features.numbers import Bucketed
 from fm_lightning.features.parsing import as_numbers
 from fm_lightning.features.records import Records
+from fm_lightning.features.times import Day
 
 
 class MovieLens(DataModule):
@@ -28,7 +30,8 @@ class MovieLens(DataModule):
             1m, the user's age, gender and occupation.
         threshold: A rating of this or more is positive.
         batch_size: Rows in a training step.
-        split: How rows are held out: at `random`, or from the file's `tail`.
+        split: Which rows are held out: `random` ones, the latest by `time`, whole users
+            (`group`), or the file's `tail`.
     """
 
     def __init__(
@@ -40,7 +43,7 @@ class MovieLens(DataModule):
         batch_size: int = 1024,
         split: Split = "random",
     ) -> None:
-        super().__init__(batch_size, split)
+        super().__init__(batch_size, split, {"time": "timestamp", "group": "user"}.get(split))
         require(variant in VARIANTS, "--data.variant", variant, f"one of {', '.join(VARIANTS)}")
         require(0.5 < threshold <= 5, "--data.threshold", threshold, "above 0.5 and at most 5")
         self.folder = Path(root).expanduser() / f"ml-{variant}"
@@ -50,18 +53,25 @@ class MovieLens(DataModule):
     def title(self) -> str:
         return f"MovieLens {self.variant}"
 
-    def read(self) -> Records:
+    def sources(self) -> tuple[list[Path], object]:
         provide(self.variant, self.folder, self.context)
+        files = VARIANTS[self.variant].files(self.context)
+        return [self.folder / file.name for file in files], None
+
+    def read(self) -> Iterator[Records]:
         return read_ratings(VARIANTS[self.variant], self.folder, self.context)
 
-    def read_labels(self, records: Records) -> np.ndarray:
+    def target_settings(self) -> float:
+        return self.threshold
+
+    def targets(self, records: Records, part: int) -> dict[str, np.ndarray]:
         column = records["rating"]
         stars = as_numbers(column)
         if (bad := ~((stars >= 0.5) & (stars <= 5))).any():
             column.refuse(bad, "which is not a rating from 0.5 to 5.")
-        return (stars >= self.threshold)[column.codes]
+        return {"labels": (stars >= self.threshold)[column.codes]}
 
-    def choose_fields(self, training_rows: Records) -> dict[str, Field]:
+    def choose_fields(self, sample: Records) -> dict[str, Field]:
         fields: dict[str, Field] = {
             "user": Categorical("user", min_count=1),
             "movie": Categorical("movie", min_count=2),
@@ -75,5 +85,5 @@ class MovieLens(DataModule):
                 "year": Categorical("year"),
                 "day": Day("timestamp"),
             }
-            fields |= {k: v for k, v in context.items() if v.column in training_rows.names}
+            fields |= {k: v for k, v in context.items() if v.column in sample.names}
         return fields

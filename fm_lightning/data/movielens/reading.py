@@ -1,7 +1,10 @@
 """MovieLens files as one row for each rating, with its user's and its film's columns."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,42 +12,60 @@ import pyarrow.compute as pc
 
 from fm_lightning.data.delimited import Layout, find_header, read_delimited, refuse_cut_off
 from fm_lightning.data.movielens.layouts import GENRES, File, Variant
-from fm_lightning.data.reading import gather, select
+from fm_lightning.data.reading import join
+from fm_lightning.errors import InputError
 from fm_lightning.features.parsing import as_ids, as_numbers
-from fm_lightning.features.records import Records
+from fm_lightning.features.records import Records, plain
 
 HEADERS = {"user": "userId", "movie": "movieId"}
 
 
-def read_ratings(variant: Variant, folder: Path, context: bool) -> Records:
-    ratings = _read(folder, variant.ratings)
-    refuse_cut_off(folder / variant.ratings.name, ratings)
-    for name in ("user", "movie", "timestamp"):
-        if (missing := np.isnan(as_numbers(ratings[name]))).any():
-            ratings[name].refuse(missing, "where a number is needed.")
+class Side(NamedTuple):
+    """The films or the users."""
+
+    key: str
+    ids: pa.Array
+    columns: dict[str, pa.Array]
+    path: Path
+
+
+def read_ratings(variant: Variant, folder: Path, context: bool) -> Iterator[Records]:
+    sides = []
     if context:
-        movies = _read(folder, variant.movies)
-        ratings = _join(ratings, "movie", movies, _describe(movies), folder / variant.movies.name)
+        movies = _read_whole(folder, variant.movies)
+        sides.append(
+            Side("movie", _text(movies, "movie"), _describe(movies), folder / variant.movies.name)
+        )
     if context and variant.users:
-        users = _read(folder, variant.users)
+        users = _read_whole(folder, variant.users)
         as_numbers(users["age"])  # While an error can still name this file's line.
         columns = {name: _text(users, name) for name in ("age", "gender", "occupation")}
-        ratings = _join(ratings, "user", users, columns, folder / variant.users.name)
-    return ratings
+        sides.append(Side("user", _text(users, "user"), columns, folder / variant.users.name))
+    for ratings in refuse_cut_off(folder / variant.ratings.name, _read(folder, variant.ratings)):
+        for name in ("user", "movie", "timestamp"):
+            column = ratings[name]
+            if (missing := np.isnan(as_numbers(column))).any():
+                column.refuse(missing, "where a number is needed.")
+        yield reduce(_add, sides, ratings)
 
 
-def _read(folder: Path, file: File) -> Records:
+def _read(folder: Path, file: File) -> Iterator[Records]:
     path = folder / file.name
     if file.separator == ",":
-        wanted = [HEADERS.get(name, name) for name in file.columns]
-        parts = read_delimited(path, find_header(path, wanted))
-        records = select(gather(parts, path), wanted, path)
-        names = {theirs: ours for ours, theirs in HEADERS.items() if theirs in wanted}
-        return replace(records, table=records.table.rename_columns(names))
+        layout = find_header(path, [HEADERS.get(name, name) for name in file.columns])
+        ours = {plain(theirs): name for name, theirs in HEADERS.items()}
+        layout = layout._replace(names=[ours.get(plain(name), name) for name in layout.names])
+        return (part.select(file.columns, path) for part in read_delimited(path, layout))
     # These are Latin-1, and Arrow takes only one character as a separator.
     text = path.read_bytes().removeprefix(b"\xef\xbb\xbf").decode("latin-1")
     content = text.replace(file.separator, "\x1f").encode()
-    return gather(read_delimited(path, Layout("\x1f", file.columns, quoted=False), content), path)
+    return read_delimited(path, Layout("\x1f", file.columns, quoted=False), content)
+
+
+def _read_whole(folder: Path, file: File) -> Records:
+    if not (parts := list(filter(len, _read(folder, file)))):
+        raise InputError(f"{folder / file.name} has no rows.")
+    return join(parts)
 
 
 def _text(records: Records, name: str) -> pa.Array:
@@ -64,15 +85,13 @@ def _describe(movies: Records) -> dict[str, pa.Array]:
     return {"title": title, "genres": genres, "year": year}
 
 
-def _join(
-    ratings: Records, key: str, others: Records, columns: dict[str, pa.Array], path: Path
-) -> Records:
-    ids = ratings[key]
-    found = pc.index_in(as_ids(ids.values), _text(others, key))
+def _add(ratings: Records, side: Side) -> Records:
+    ids = ratings[side.key]
+    found = pc.index_in(as_ids(ids.values), side.ids)
     if found.null_count:
         missing = found.is_null().to_numpy(zero_copy_only=False)
-        ids.refuse(missing, f"which is not in {path}. Is that file cut off?")
+        ids.refuse(missing, f"which is not in {side.path}. Is that file cut off?")
     table, rows = ratings.table, found.take(ids.codes)
-    for name, cells in columns.items():
-        table = table.append_column(name, cells.dictionary_encode().take(rows))
+    for name, cells in side.columns.items():
+        table = table.add_column(table.num_columns - 2, name, cells.take(rows))
     return replace(ratings, table=table)

@@ -1,0 +1,92 @@
+"""Prepared data on disk: one folder for each data set, one entry for each result."""
+
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from fm_lightning.errors import InputError
+
+VARIABLE = "FM_LIGHTNING_CACHE"
+KEPT_DAYS = 7
+PREFIX = "data-"
+END_BYTES = 2**20
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get(VARIABLE) or user_cache_path("fm-lightning")).expanduser()
+
+
+def cached_folders() -> list[Path]:
+    return sorted(cache_root().glob(PREFIX + "[0-9a-f]" * 24))
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+class Cache:
+    """The entries of one data set. Without files to key it on, it lasts only as long as itself."""
+
+    def __init__(self, files: Iterable[Path] | None, settings: object) -> None:
+        self.files = [] if files is None else list(files)
+        self.stamps = list(map(_stamp, self.files))
+        if files is None:
+            self._temporary = TemporaryDirectory(prefix="fm-lightning-", ignore_cleanup_errors=True)
+            self.folder = Path(self._temporary.name)
+            return
+        package = Path(__file__).parent.parent
+        code = [path.read_bytes() for path in sorted(package.rglob("*.py"))]
+        self.folder = cache_root() / (PREFIX + digest(self.stamps, settings, code))
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            (self.folder / "about").write_text(f"{self.files[0].absolute()}\n", "utf-8")
+            os.utime(self.folder)
+        except OSError as error:
+            raise InputError(f"The cache cannot be written: {error}. Set {VARIABLE}.") from None
+        for folder in cached_folders():
+            if os.path.exists(folder) and folder.stat().st_mtime < time.time() - KEPT_DAYS * 86400:  # noqa: PTH110
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def entry(self, name: str, key: object, build: Callable[[Path], object]) -> Path:
+        """A folder that `build` has filled: now, or earlier for the same key.
+
+        It appears whole or not at all. A second run that wants it meanwhile waits for the first.
+        """
+        folder = self.folder / f"{name}-{digest(key)}"
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                partial = folder.with_suffix(".partial")
+                shutil.rmtree(partial, ignore_errors=True)  # Left by a run that was killed.
+                partial.mkdir()
+                try:
+                    build(partial)
+                    partial.rename(folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+        return folder
+
+    def refuse_changes(self) -> None:
+        for path, stamp in zip(self.files, self.stamps, strict=True):
+            if _stamp(path) != stamp:
+                raise InputError(f"{path} changed while it was being read.")
+
+
+def _stamp(path: Path) -> tuple[object, ...]:
+    """It changes with any write: unlike the modification time, `ctime` cannot be set back.
+
+    The bytes at each end cover file systems whose clock is coarse, and all of a small file.
+    """
+    status = path.stat()
+    with path.open("rb") as file:
+        ends = hashlib.sha256(file.read(END_BYTES))
+        file.seek(max(0, status.st_size - END_BYTES))
+        ends.update(file.read())
+    times = status.st_mtime_ns, status.st_ctime_ns
+    return str(path), status.st_ino, status.st_size, times, ends.hexdigest()

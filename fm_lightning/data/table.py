@@ -1,0 +1,219 @@
+"""Anyone's own log."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fm_lightning.data.labels import Classes, as_weights
+from fm_lightning.data.module import DataModule
+from fm_lightning.data.reading import Sheet, Source, find_sheets
+from fm_lightning.data.review import describe_fields, warn_of_leaks
+from fm_lightning.data.splits import TEST, TRAIN, VAL, Split, group_keys
+from fm_lightning.errors import InputError, require
+from fm_lightning.features.categories import Cross
+from fm_lightning.features.field import Field
+from fm_lightning.features.inferring import infer_fields
+from fm_lightning.features.kinds import Spec, from_spec, to_spec
+from fm_lightning.features.records import SOURCE, Records, Spelling, plain, position
+from fm_lightning.features.times import TimePart
+
+ROLES = {TRAIN: "", VAL: "validation ", TEST: "test "}
+
+
+class Table(DataModule):
+    """Your own table: CSV or TSV, gzipped or not, Parquet, a glob of them, or a DataFrame.
+
+    Args:
+        path: The file or the glob.
+        label: The column to predict: 0/1, -1/1, true/false, yes/no, or any two values.
+        positive: The label's value that is a click, if it is none of those.
+        fields: Kinds of field by name, such as {age: bucketed}. All others are inferred.
+        ignore: Columns to make no field of.
+        weight: A column of row weights, for the loss and every metric.
+        val_path: Validation rows, in place of a tenth of the training rows.
+        test_path: Test rows, in place of a fifth of all rows.
+        negative_rate: The share of its non-clicks that the log kept. Scores and metrics are
+            brought back to the true scale.
+        group_by: A column, such as the user, within whose groups the test AUROC is also given.
+        batch_size: Rows in a training step.
+        split: Which rows are held out: `random` ones, the latest by `time`, whole `group`s,
+            or the file's `tail`.
+        split_by: The column for a split by time or group.
+        decimal: The decimal mark. Needed only where 1,234 could be either.
+        date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
+    """
+
+    def __init__(
+        self,
+        path: Source,
+        label: str,
+        positive: str | int | bool | None = None,
+        fields: dict[str, Spec] | None = None,
+        ignore: str | list[str] | None = None,
+        weight: str | None = None,
+        val_path: Source | None = None,
+        test_path: Source | None = None,
+        negative_rate: float = 1.0,
+        group_by: str | None = None,
+        batch_size: int = 1024,
+        split: Split = "random",
+        split_by: str | None = None,
+        decimal: Literal[".", ","] | None = None,
+        date_format: str | None = None,
+    ) -> None:
+        super().__init__(batch_size, split, split_by)
+        require(0 < negative_rate <= 1, "--data.negative_rate", negative_rate, "above 0, up to 1")
+        require(decimal in (None, ".", ","), "--data.decimal", decimal, ". or ,")
+        self.paths = {TRAIN: path, VAL: val_path, TEST: test_path}
+        self.label, self.positive, self.weight = str(label), positive, weight
+        self.negative_rate, self.group_by = negative_rate, group_by
+        self.named = {
+            str(name): from_spec(str(name), spec) for name, spec in (fields or {}).items()
+        }
+        self.ignore = [ignore] if isinstance(ignore, str) else list(map(str, ignore or []))
+        self.spelling = Spelling(decimal, date_format)
+        self.left_out: list[str] = []
+
+    @property
+    def title(self) -> str:
+        path = self.paths[TRAIN]
+        return str(path) if isinstance(path, str | Path) else "the DataFrame"
+
+    # Reading
+
+    @cached_property
+    def sheets(self) -> dict[int, list[Sheet]]:
+        wanted = [self.label, *(name for field in self.named.values() for name in field.columns)]
+        given = {part: path for part, path in self.paths.items() if path is not None}
+        sheets = {part: find_sheets(path, wanted, ROLES[part]) for part, path in given.items()}
+        seen: set[Path] = set()
+        for sheet in (sheet for some in sheets.values() for sheet in some):
+            if isinstance(sheet.source, Path):
+                if sheet.source.resolve() in seen:
+                    raise InputError(
+                        f"{sheet.title} is given twice: a row cannot train and be held out."
+                    )
+                seen.add(sheet.source.resolve())
+        return sheets
+
+    def _own_name(self, name: str, option: str) -> str:
+        """As the first file spells it."""
+        first = self.sheets[TRAIN][0]
+        return first.names[position(first.names, name, first.title, f"Set --data.{option}.")]
+
+    @cached_property
+    def roles(self) -> dict[str, str]:
+        """The columns that options name."""
+        options = ("label", "weight", "group_by", "split_by")
+        given = {option: getattr(self, option) for option in options}
+        return {option: self._own_name(name, option) for option, name in given.items() if name}
+
+    @cached_property
+    def candidates(self) -> list[str]:
+        """The columns that get a field unless they are given one."""
+        skipped = {"", *map(plain, [self.label, self.weight or "", *self.ignore])}
+        return [name for name in self.sheets[TRAIN][0].names if plain(name) not in skipped]
+
+    @cached_property
+    def columns(self) -> list[str]:
+        for field in self.named.values():
+            field.column = self._own_name(field.column, "fields")
+            if isinstance(field, Cross):
+                field.other = self._own_name(field.other, "fields")
+            if self.roles["label"] in field.columns:
+                raise InputError(f"--data.fields cannot use the label, {self.roles['label']!r}.")
+        for name in self.ignore:
+            if plain(name) not in map(plain, self.sheets[TRAIN][0].names):
+                self._own_name(re.sub("_(hour|weekday)$", "", name), "ignore")
+        named = [name for field in self.named.values() for name in field.columns]
+        return list(dict.fromkeys([*self.roles.values(), *self.candidates, *named]))
+
+    def sources(self) -> tuple[list[Path] | None, object]:
+        sources = [sheet.source for some in self.sheets.values() for sheet in some]
+        files = [source for source in sources if isinstance(source, Path)]
+        counts = {part: len(some) for part, some in self.sheets.items()}
+        return files if len(files) == len(sources) else None, (self.columns, counts)
+
+    def read(self) -> Iterator[Records]:
+        for sheets in self.sheets.values():
+            rows = 0
+            for sheet in sheets:
+                for records in sheet.read(self.columns):
+                    rows += len(records)
+                    yield records
+            if not rows:
+                raise InputError(f"{sheets[0].title} has no rows.")
+
+    def given_parts(self) -> dict[int, int]:
+        def rows(sheets: list[Sheet]) -> int:
+            places = pa.array([sheet.place for sheet in sheets])
+            return sum(
+                pc.sum(pc.is_in(chunk.table[SOURCE], places)).as_py() for chunk in self.chunks
+            )
+
+        return {part: rows(sheets) for part, sheets in self.sheets.items() if part != TRAIN}
+
+    # Targets
+
+    @cached_property
+    def classes(self) -> Classes:
+        return Classes.of((chunk[self.roles["label"]] for chunk in self.chunks), self.positive)
+
+    def target_settings(self) -> object:
+        return self.roles, self.positive, self.negative_rate
+
+    def targets(self, records: Records, part: int) -> dict[str, np.ndarray]:
+        targets = {"labels": self.classes.read(records[self.roles["label"]])}
+        if self.weight:
+            targets["weights"] = as_weights(records[self.roles["weight"]])
+        if self.negative_rate < 1 and part != TRAIN:
+            restored = np.where(targets["labels"], 1, 1 / self.negative_rate)
+            targets["weights"] = restored * targets.get("weights", 1)
+        if self.group_by and part == TEST:
+            targets["groups"] = group_keys(records[self.roles["group_by"]]).astype(np.int64)
+        return targets
+
+    # Fields
+
+    def choose_fields(self, sample: Records) -> dict[str, Field]:
+        fields = dict(self.named)
+        ignored = set(map(plain, self.ignore))
+        for name in self.candidates:
+            own = {key: field for key, field in self.named.items() if field.columns == [name]}
+            # Parts of a time stand side by side, so naming one leaves the others as they were.
+            if any(
+                plain(key) == plain(name) or not isinstance(f, TimePart) for key, f in own.items()
+            ):
+                continue
+            inferred = infer_fields(sample[name])
+            if not inferred:
+                self.left_out.append(name)
+            for key, field in inferred.items():
+                taken = any(each.kind == field.kind for each in own.values())
+                if not (
+                    taken or plain(key) in ignored or (own and not isinstance(field, TimePart))
+                ):
+                    fields[key if key not in fields else f"{key}_"] = field
+        if not fields:
+            raise InputError(f"{self.title} has no column to learn from.")
+        # By name, so that the order of the file's columns makes no difference.
+        return dict(sorted(fields.items(), key=lambda item: plain(item[0])))
+
+    def explain_fields(self) -> str:
+        labels = self.classes.read(self.sample[self.roles["label"]])
+        warn_of_leaks(self.encoder, self.sample, labels)
+        lines = [describe_fields(self.encoder, self.sample)]
+        lines += [f"Left out {name!r}: it is unique for each row." for name in self.left_out]
+        if "" in self.sheets[TRAIN][0].names:
+            lines.append("Left out any column that has no name.")
+        return "\n".join(lines)
+
+    def settled_options(self) -> dict[str, Any]:
+        specs = {name: to_spec(name, field) for name, field in self.fields.items()}
+        return {"fields": specs, "ignore": self.ignore + self.left_out}

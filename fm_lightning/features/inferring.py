@@ -1,0 +1,94 @@
+"""The fields that a column gets when the user has named none. docs/fields.md has the rules."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fm_lightning.features.categories import Categorical, List
+from fm_lightning.features.field import Field
+from fm_lightning.features.numbers import Bucketed
+from fm_lightning.features.parsing import Reading, as_ids, number_readings, without_blanks
+from fm_lightning.features.records import ITEM, Column, plain
+from fm_lightning.features.times import Hour, Weekday, as_times, time_readings
+
+ID_NAME = re.compile(
+    r"(?<!pa)(?<!b)id$|(^|_)(id|code|key|zip|zipcode|sku|user|item|product|customer|movie|ad"
+    r"|campaign|site|app|device|publisher|advertiser|category|store|shop|session|type)$"
+)
+AMOUNT_NAME = re.compile(
+    r"(^|_)(age|amount|price|cost|bid|paid|spend|revenue|income|salary|balance|gain|loss|total"
+    r"|count|cnt|num|n|qty|quantity|duration|seconds|minutes|hours|days|size|length|score|views"
+    r"|visits|clicks|impressions|cents|distance)(_|$)"
+)
+TIME_NAME = re.compile(r"time|date|stamp|epoch|created|(^|_)(ts|at|when)$")
+LOOKS_LIKE_A_DATE = (
+    r"(?i)^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[ -][a-z]{3,9}[ -]\d{4}"
+    r"|[a-z]{3,9} \d{1,2},? \d{4})($|[ T,])"
+)
+FEW = 64
+MOSTLY = 0.9
+"""If this share of a column is numbers or times, then the rest is a mistake, and is reported."""
+
+
+def infer_fields(column: Column) -> dict[str, Field]:
+    """By name. There are none for a column that is unique for each row."""
+    name, ids = column.name, as_ids(column.values)
+    present = without_blanks(ids).is_valid().to_numpy(zero_copy_only=False)
+    if not present.any():
+        return {name: Categorical(name)}
+    if _is_list(column, ids):
+        return {name: List(name)}
+    numbers = _mostly(column, number_readings(column), present)
+    if _is_time(column, ids, present, numbers is not None):
+        date_format = column.records.spelling.date_format
+        parts = (Hour, Weekday) if (as_times(column)[present] % 86400).any() else (Weekday,)
+        return {f"{name}_{part.kind}": part(name, date_format=date_format) for part in parts}
+    unique = present.all() and len(ids) == len(column.codes) >= 20
+    if numbers is not None and _is_amount(plain(name), ids, numbers, column.counts, unique):
+        return {name: Bucketed(name)}
+    return {} if unique else {name: Categorical(name)}
+
+
+def _mostly(column: Column, readings: list[Reading], present: np.ndarray) -> np.ndarray | None:
+    values, failed = min(readings, key=lambda reading: reading[1].sum())
+    few_rows = column.counts[failed].sum() <= (1 - MOSTLY) * column.counts[present].sum()
+    return values if few_rows or failed.sum() <= (1 - MOSTLY) * present.sum() else None
+
+
+def _is_list(column: Column, ids: pa.Array) -> bool:
+    if pc.any(pc.starts_with(column.values.cast(pa.string()), ITEM)).as_py():
+        return True
+    barred = pc.match_substring(ids, "|").to_numpy(zero_copy_only=False)
+    return bool(column.counts[barred].sum() >= 0.05 * len(column.codes))
+
+
+def _is_time(column: Column, ids: pa.Array, present: np.ndarray, numeric: bool) -> bool:
+    if numeric:
+        likely = bool(TIME_NAME.search(plain(column.name)))
+    else:
+        likely = pc.match_substring_regex(ids, LOOKS_LIKE_A_DATE).true_count > present.sum() / 2
+    return likely and _mostly(column, time_readings(column), present) is not None
+
+
+def _is_amount(
+    name: str, ids: pa.Array, numbers: np.ndarray, counts: np.ndarray, unique: bool
+) -> bool:
+    """As opposed to a number that only names something."""
+    finite = np.isfinite(numbers)
+    numbers, counts = numbers[finite], counts[finite]
+    if (numbers % 1).any():
+        return True
+    if not len(numbers) or ID_NAME.search(name):
+        return False
+    if AMOUNT_NAME.search(name):
+        return True
+    padded = pc.any(pc.match_substring_regex(ids, r"^0\d")).as_py()
+    if unique or padded or len(numbers) <= FEW or np.median(numbers) > 2**53:
+        return False
+    # Ids repeat, and lie evenly over their range or far from zero. Amounts thin out to a tail.
+    repeats = counts.sum() / len(numbers)
+    low, first, third, high = np.quantile(numbers, [0.02, 0.25, 0.75, 1])
+    even = third - first >= 0.4 * (high - low)
+    return not ((repeats >= 2 and even) or (repeats >= 10 and low >= 100 and 0 not in numbers))

@@ -1,0 +1,57 @@
+"""The kinds of field by name, and fields as a config writes them."""
+
+import dataclasses
+from typing import Any
+
+from fm_lightning.errors import InputError, require, suggest
+from fm_lightning.features.categories import Categorical, Cross, Hashed, List
+from fm_lightning.features.field import Field
+from fm_lightning.features.numbers import Bucketed, Number
+from fm_lightning.features.times import Day, Hour, Weekday
+
+KINDS: dict[str, type[Field]] = {
+    each.kind: each
+    for each in (Categorical, Hashed, Bucketed, Number, List, Hour, Weekday, Day, Cross)
+}
+
+Spec = str | dict[str, str | int | bool | list[str] | None]
+"""A kind, or a mapping with `kind` and its settings. `column` is the field's name by default."""
+
+
+def from_spec(name: str, spec: Spec) -> Field:
+    try:
+        return _from_settings(name, dict(spec) if isinstance(spec, dict) else {"kind": spec})
+    except InputError as error:
+        raise InputError(f"--data.fields, {name!r}: {error}") from None
+
+
+def _from_settings(name: str, settings: dict[str, Any]) -> Field:
+    kind = str(settings.pop("kind", None))
+    if kind not in KINDS:
+        raise InputError(f"there is no kind {kind!r}. {suggest(kind, KINDS)}")
+    if kind == "cross":
+        columns = settings.pop("columns", None)
+        require(isinstance(columns, list) and len(columns) == 2, "columns", columns, "two names")
+        settings["column"], settings["other"] = map(str, columns)
+    settings["column"] = str(settings.get("column", name))
+    types: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(KINDS[kind]) if f.init}
+    for key, value in settings.items():
+        if key not in types:
+            raise InputError(f"{kind} has no setting {key!r}. {suggest(key, types)}")
+        expected = {int: "a whole number", bool: "true or false"}.get(types[key], "text")
+        require(isinstance(value, types[key]), key, value, expected)
+    return KINDS[kind](**settings)
+
+
+def to_spec(name: str, field: Field) -> Spec:
+    """The shortest spec that gives this field."""
+    settings = {
+        each.name: getattr(field, each.name)
+        for each in dataclasses.fields(field)
+        if each.init and getattr(field, each.name) != each.default
+    }
+    if isinstance(field, Cross):
+        settings["columns"] = [settings.pop("column"), settings.pop("other")]
+    elif field.column == name:
+        del settings["column"]
+    return {"kind": field.kind} | settings if settings else field.kind

@@ -1,0 +1,133 @@
+"""Times however a file spells them, and the fields for their parts. All are in UTC."""
+
+import warnings
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from fm_lightning.errors import InputError
+from fm_lightning.features.categories import Categorical
+from fm_lightning.features.parsing import (
+    Reading,
+    agreed,
+    as_ids,
+    doubles_of,
+    number_readings,
+    without_blanks,
+)
+from fm_lightning.features.records import Column, Records
+
+EARLIEST, LATEST = 3e8, 4.2e9
+"""A number is an epoch time if some unit puts it in here: from 1979 to 2103."""
+
+
+def as_times(column: Column, date_format: str | None = None) -> np.ndarray:
+    """The distinct values as seconds since 1970, with NaN for the missing ones."""
+    remedy = "Set the option `date_format`, such as %d/%m/%Y or '%m/%d/%Y %H:%M'."
+    return agreed(
+        column,
+        time_readings(column, date_format),
+        unreadable=f"which is not a time, or not spelt as the others are. {remedy}",
+        ambiguous=f"which may have the day or the month first. {remedy}",
+    )
+
+
+def time_readings(column: Column, date_format: str | None = None) -> list[Reading]:
+    """The values read in each format that the file may be using."""
+    if pa.types.is_timestamp(column.values.type) or pa.types.is_date(column.values.type):
+        seconds = column.values.cast(pa.timestamp("s"), safe=False).cast(pa.int64())
+        return [doubles_of(seconds)]
+    text = without_blanks(as_ids(column.values))
+    stated = column.records.spelling.date_format or date_format
+    readings = [_read(text, stated)] if stated else []
+    if readings and not readings[0][1].any():
+        return readings
+    numbers, failed = number_readings(column)[0]
+    if failed.sum() <= len(failed) // 2:
+        return [*readings, _from_epoch(numbers, failed)]
+    iso = _read(text, "ISO8601")
+    if not iso[1].any():
+        return [iso]
+    return [*readings, iso, *(_read(text, each) for each in _likely_formats(text))]
+
+
+def _from_epoch(numbers: np.ndarray, failed: np.ndarray) -> Reading:
+    seconds = np.full(len(numbers), np.nan)
+    for unit in (1, 1e3, 1e6, 1e9):
+        seconds = np.where(
+            (numbers >= EARLIEST * unit) & (numbers < LATEST * unit), numbers / unit, seconds
+        )
+    return seconds, failed | (np.isnan(seconds) & ~np.isnan(numbers))
+
+
+def _likely_formats(text: pa.Array) -> list[str]:
+    from pandas.tseries.api import guess_datetime_format
+
+    present = text.drop_null()
+    samples = present[:: max(1, len(present) // 8)].to_pylist()
+    with warnings.catch_warnings(action="ignore"):
+        guesses = [
+            guess_datetime_format(each, first) for each in samples for first in (True, False)
+        ]
+    # Nobody writes year, day, month.
+    return [each for each in dict.fromkeys(guesses) if each and each[:2] + each[3:5] != "%Y%d"]
+
+
+def _read(text: pa.Array, date_format: str) -> Reading:
+    import pandas as pd
+
+    cells = text.to_pandas()
+    try:
+        times = pd.to_datetime(cells, format=date_format, errors="coerce", utc=True)
+    except ValueError as error:
+        raise InputError(f"The option `date_format` cannot be {date_format!r}: {error}.") from None
+    seconds = (times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
+    return seconds, np.isnan(seconds) & cells.notna().to_numpy()
+
+
+@dataclass
+class TimePart(Categorical):
+    """A category taken from a time. `date_format` is needed only where the spelling is unclear."""
+
+    date_format: str | None = None
+
+    @abstractmethod
+    def part(self, seconds: np.ndarray) -> np.ndarray: ...
+
+    def keys(self, records: Records) -> Column:
+        column = records[self.column]
+        parts = pa.array(self.part(as_times(column, self.date_format)), from_pandas=True)
+        distinct = parts.cast(pa.int64()).dictionary_encode(null_encoding="encode")
+        codes = distinct.indices.to_numpy()
+        counts = np.bincount(codes, column.counts).astype(np.int64)
+        values = as_ids(distinct.dictionary)
+        return replace(column, values=values, counts=counts, codes=codes.take(column.codes))
+
+
+class Hour(TimePart):
+    """The hour of the day, from 0 to 23."""
+
+    kind = "hour"
+
+    def part(self, seconds: np.ndarray) -> np.ndarray:
+        return seconds // 3600 % 24
+
+
+class Weekday(TimePart):
+    """The day of the week, from 0 for Monday."""
+
+    kind = "weekday"
+
+    def part(self, seconds: np.ndarray) -> np.ndarray:
+        return (seconds // 86400 + 3) % 7
+
+
+class Day(TimePart):
+    """The date, as days since 1970. Every day after the training rows is unknown."""
+
+    kind = "day"
+
+    def part(self, seconds: np.ndarray) -> np.ndarray:
+        return seconds // 86400

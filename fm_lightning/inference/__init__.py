@@ -1,0 +1,1 @@
+"""Putting a checkpoint to work, with no Trainer and no training data."""

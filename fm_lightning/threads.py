@@ -1,0 +1,25 @@
+"""Threads for the data's preparation, where Arrow and NumPy let go of the GIL."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def in_parallel(work: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
+    """`map`, on as many threads as PyTorch uses."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(work, *arguments))
+
+
+def one_ahead(items: Iterable[T]) -> Iterator[T]:
+    """The same items, each made on another thread while the one before it is in use."""
+    iterator = iter(items)
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, iterator, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, iterator, None)
+            yield item
