@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test
+.PHONY: train test bench
 
 train: .venv/installed
 	$(BIN)/python train.py fit --config configs/fm_context.yaml
@@ -12,6 +12,15 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q
+
+bench: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/speed.py
+
+.venv-peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet wheel 'setuptools<80' numpy
+	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,6 @@
 """The PyTorch definition, against formulas written out."""
 
+import copy
 from itertools import combinations
 
 import numpy as np
@@ -8,9 +9,9 @@ import torch
 from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 
 from fm_lightning.batch import Batch, Ragged, Rows
-from fm_lightning.nn.dropout import Dropout
-from fm_lightning.nn.interactions import MLP, pairwise
+from fm_lightning.nn.interactions import pairwise
 from fm_lightning.nn.metrics import BinaryMetrics, GroupAUROC
+from fm_lightning.nn.mlp import MLP, Masks
 from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.nn.table import EmbeddingTable, adagrad_step
 
@@ -87,13 +88,25 @@ def test_the_optimizer_is_adagrad_on_the_table_and_adam_on_the_rest():
     torch.testing.assert_close([*table.parameters(), scale], copies)
 
 
-def test_dropout_drops_its_share_and_keeps_the_mean():
-    dropout, ones = Dropout(0.3), torch.ones(999, 101)
-    first, second = dropout(ones), dropout(ones)
-    assert (first == 0).float().mean().item() == pytest.approx(0.3, abs=0.005)
-    assert first.mean().item() == pytest.approx(1, abs=0.01)
-    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.09, abs=0.005)
-    assert dropout.eval()(ones) is ones
+def test_masks_drop_their_share_independently():
+    masks, units = Masks(0.3), torch.ones(999, 101)
+    first, second = masks.like(units), masks.like(units)
+    assert first.unique().tolist() == [0, 1]
+    assert first.mean().item() == pytest.approx(0.7, abs=0.005)
+    assert (first * second).mean().item() == pytest.approx(0.49, abs=0.005)
+
+
+def test_dropout_has_the_values_and_gradients_of_the_textbook_form():
+    mlp, vectors = MLP(6, [40, 30], dropout=0.25), torch.randn(5, 2, 3)
+    masks, units = copy.deepcopy(mlp.masks), vectors.flatten(1)
+    for layer in mlp.hidden:
+        units = layer(units).relu()
+        units = units * masks.like(units) / 0.75
+    outputs = mlp(vectors), mlp.output(units)[:, 0]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.sum(), mlp.parameters()) for each in outputs)
+    )
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,11 @@ def with_line(number, line):
         (text().replace("request", "price"), r"a\.csv has 2 columns named 'price'"),
         (text(FRAME.assign(price="1,234")), r"line \d+: .*'1,234'.*decimals or thousands"),
         (text(date_format="03/%m/%Y").replace("/03/", "/04/"), "day or the month first"),
+        (
+            text(FRAME.assign(price=[f"{n:,}".replace(",", ".") for n in range(900, 1200)] * 2)),
+            "decimals or thousands",
+        ),
+        (text(FRAME.assign(price="$" + FRAME.price.astype(str))), r"'\$.*not a number"),
         ("", r"a\.csv is empty"),
     ],
     ids=lambda value: value[-30:] if len(value) < 80 else "",

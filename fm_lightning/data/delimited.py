@@ -53,7 +53,9 @@ def find_header(path: Path, wanted: Collection[str]) -> Layout:
             for line, cells in enumerate(csv.reader(head, delimiter=separator), 1)
         ]
         best = max(layouts, key=merit)
-        if "\0" in head[0] or any("\udc80" <= char <= "\udcff" for char in "".join(best.names)):
+        if head[0].count("\0") > 2 or any(
+            "\udc80" <= char <= "\udcff" for char in "".join(best.names)
+        ):
             raise InputError(f"{path}, line {best.skip}: not UTF-8 text. Save the file as UTF-8.")
     return best
 

@@ -6,6 +6,7 @@ from a planted model (linear, pairwise and a few three-way terms), so a faster
 trainer can be held to equal accuracy. Accuracy here says nothing about real traffic.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +69,9 @@ def chunk(rng: np.random.Generator, rows: int, world: int) -> pa.Table:
     return pa.table({"label": (rng.random(rows) < chance).astype(np.int8), **columns})
 
 
-def write_click_log(path: Path, rows: int = 1_000_000, seed: int = 0, world: int = 0) -> None:
+def write_click_log(
+    path: Path, rows: int = 1_000_000, seed: int = 0, world: int = 0, header: Sequence[str] = ()
+) -> None:
     """Write a generated click log. Memory stays flat for any number of rows.
 
     Args:
@@ -76,9 +79,11 @@ def write_click_log(path: Path, rows: int = 1_000_000, seed: int = 0, world: int
         rows: How many rows.
         seed: Which rows are drawn.
         world: Which model is planted.
+        header: Names for a first line. The original layout has none.
     """
     rng = np.random.default_rng(seed)
     layout = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
     with replacing(path) as partial, partial.open("wb") as file:
+        file.write(("\t".join(header) + "\n").encode() if header else b"")
         for start in range(0, rows, CHUNK):
             pyarrow.csv.write_csv(chunk(rng, min(CHUNK, rows - start), world), file, layout)

@@ -10,7 +10,7 @@ from fm_lightning.features.categories import Categorical, List
 from fm_lightning.features.field import Field
 from fm_lightning.features.numbers import Bucketed
 from fm_lightning.features.parsing import Reading, as_ids, number_readings, without_blanks
-from fm_lightning.features.records import ITEM, Column, plain
+from fm_lightning.features.records import ITEM, Column
 from fm_lightning.features.times import Hour, Weekday, as_times, time_readings
 
 ID_NAME = re.compile(
@@ -27,6 +27,7 @@ LOOKS_LIKE_A_DATE = (
     r"(?i)^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[ -][a-z]{3,9}[ -]\d{4}"
     r"|[a-z]{3,9} \d{1,2},? \d{4})($|[ T,])"
 )
+MONEY_OR_PERCENT = r"^-?[$€£¥] ?-?\d[\d.,]*$|^-?\d[\d.,]* ?[$€£¥%]$"
 FEW = 64
 MOSTLY = 0.9
 """If this share of a column is numbers or times, then the rest is a mistake, and is reported."""
@@ -45,10 +46,16 @@ def infer_fields(column: Column) -> dict[str, Field]:
         date_format = column.records.spelling.date_format
         parts = (Hour, Weekday) if (as_times(column)[present] % 86400).any() else (Weekday,)
         return {f"{name}_{part.kind}": part(name, date_format=date_format) for part in parts}
+    if pc.match_substring_regex(ids, MONEY_OR_PERCENT).true_count > max(FEW, len(ids) / 2):
+        return {name: Bucketed(name)}  # Which refuses them, where a category would hide the slip.
     unique = present.all() and len(ids) == len(column.codes) >= 20
-    if numbers is not None and _is_amount(plain(name), ids, numbers, column.counts, unique):
+    if numbers is not None and _is_amount(_words(name), ids, numbers, column.counts, unique):
         return {name: Bucketed(name)}
     return {} if unique else {name: Categorical(name)}
+
+
+def _words(name: str) -> str:
+    return "_".join(name.casefold().split())
 
 
 def _mostly(column: Column, readings: list[Reading], present: np.ndarray) -> np.ndarray | None:
@@ -66,7 +73,7 @@ def _is_list(column: Column, ids: pa.Array) -> bool:
 
 def _is_time(column: Column, ids: pa.Array, present: np.ndarray, numeric: bool) -> bool:
     if numeric:
-        likely = bool(TIME_NAME.search(plain(column.name)))
+        likely = bool(TIME_NAME.search(_words(column.name)))
     else:
         likely = pc.match_substring_regex(ids, LOOKS_LIKE_A_DATE).true_count > present.sum() / 2
     return likely and _mostly(column, time_readings(column), present) is not None

@@ -43,7 +43,7 @@ def as_numbers(column: Column) -> np.ndarray:
         column,
         number_readings(column),
         unreadable="which is not a number.",
-        ambiguous="whose comma may mark decimals or thousands. Set the option `decimal` to , or .",
+        ambiguous="whose mark may be for decimals or thousands. Set the option `decimal` to , or .",
     )
 
 
@@ -57,10 +57,18 @@ def number_readings(column: Column) -> list[Reading]:
     if is_numeric(values):
         return [doubles_of(values)]
     text = pc.utf8_lower(without_blanks(values))
-    if stated != ",":
+    if stated == "." or not (stated or _may_group_with_points(text)):
         with contextlib.suppress(pa.ArrowInvalid):
             return [doubles_of(text)]
     return [_read_with_mark(text, mark) for mark in stated or ".,"]
+
+
+def _may_group_with_points(text: pa.Array) -> bool:
+    """Such as 870 and 1.297: small whole numbers, and otherwise three digits after a point."""
+    pointed = pc.match_substring(text, ".")
+    if not 0 < pointed.true_count < len(text) - text.null_count:
+        return False
+    return pc.all(pc.match_substring_regex(text, r"^[+-]?(0|[1-9]\d{0,2}(\.\d{3})*)$")).as_py()
 
 
 def without_blanks(values: pa.Array) -> pa.Array:

@@ -94,7 +94,7 @@ def by_value(cells: pa.ChunkedArray) -> pa.DictionaryArray:
 
 def plain(name: str) -> str:
     """A column's name, less what people vary without meaning to."""
-    return "_".join(name.casefold().split())
+    return "".join(name.casefold().replace("_", " ").split())
 
 
 def position(names: Sequence[str], wanted: str, source: object, remedy: str = "") -> int:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fm_lightning.errors import InputError, require
 from fm_lightning.models.base import Backend, Model
-from fm_lightning.nn.interactions import MLP
+from fm_lightning.nn.mlp import MLP
 from fm_lightning.nn.table import Lookup
 
 

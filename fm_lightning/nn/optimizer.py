@@ -19,7 +19,7 @@ class AdagradAdam(torch.optim.Adam):
             {"params": list(table.parameters()), "lr": rate},
             {"params": dense},
         ]
-        super().__init__(groups, lr=dense_rate, foreach=True)
+        super().__init__(groups, lr=dense_rate, fused=True)
         self.table = table
         for parameter in table.parameters():
             # Adam expects a step count in every state that it loads.

@@ -1,0 +1,218 @@
+"""`make bench`: us and the peers, turn and turn about, on a generated log.
+
+python benchmarks/speed.py [SECTION ...]
+"""
+
+import subprocess
+import sys
+import time
+from statistics import median
+
+from harness import HERE, WORK, environment, header, ours, peer, row, spread
+
+from fm_lightning.data.criteo import CATEGORIES, COLUMNS
+from fm_lightning.data.generated import write_click_log
+
+REPEATS = 3
+LOG = WORK / "generated-1m.txt"
+TRAINING_ROWS = 720_000
+XLEARN_SETTINGS = [(0.02, 0.005), (0.03, 0.002), (0.03, 0.005), (0.03, 0.01), (0.05, 0.005)]
+CRITEO = ["--data", "Criteo", "--data.path", LOG, "--patience", "null"]
+TUNED = ["--model.learning_rate", 0.02, "--model.l2_linear", 1e-5, "--model.l2_factors", 1e-4]
+RATIOS = {}
+
+
+def compare(work, name, pairs, accuracy="", per_second=False):
+    """Each pair is our seconds and theirs, taken one after the other."""
+    mine, theirs = zip(*pairs, strict=True)
+    RATIOS[f"{work}\nagainst {name}"] = ratios = [b / a for a, b in pairs]
+    shown = [
+        f"{TRAINING_ROWS / median(s):,.0f} rows/s" if per_second else f"{median(s):.2f} s"
+        for s in (mine, theirs)
+    ]
+    row(work, name, *shown, spread(ratios), accuracy)
+
+
+def fit_fm(batch, epochs):
+    return ours(
+        "fit",
+        WORK,
+        "--model",
+        "FM",
+        *TUNED,
+        *CRITEO,
+        "--data.batch_size",
+        batch,
+        "--trainer.max_epochs",
+        epochs,
+    )
+
+
+def fm():
+    tried = {each: peer("xlearn_fm", WORK, *each, 3)["val"] for each in XLEARN_SETTINGS}
+    best = max(tried, key=lambda each: max(tried[each]))
+    epochs = 1 + tried[best].index(max(tried[best]))
+    needed = next(n for n in range(1, 9) if fit_fm(1024, n)["val"] >= max(tried[best]))
+    runs = [
+        (fit_fm(4096, 5), fit_fm(1024, needed), peer("xlearn_fm", WORK, *best, epochs))
+        for _ in range(REPEATS)
+    ]
+    long, short, xlearn = runs[0]
+    pairs = [(median(a["seconds"]), median(b["seconds"])) for a, _, b in runs]
+    compare("FM, training", "xLearn", pairs, f"{long['auroc']:.4f}, {xlearn['auroc']:.4f}", True)
+    pairs = [(sum(a["seconds"]), sum(b["seconds"])) for _, a, b in runs]
+    compare(
+        "FM, time to xLearn's best AUROC",
+        "xLearn",
+        pairs,
+        f"{short['auroc']:.4f}, {xlearn['auroc']:.4f}",
+    )
+
+
+def deepfm():
+    options = [
+        "--model",
+        "DeepFM",
+        *TUNED,
+        "--model.hidden",
+        "[400,400,400]",
+        "--model.dropout",
+        0.1,
+    ]
+    options += [*CRITEO, "--data.batch_size", 4096, "--trainer.max_epochs", 1]
+    first = {
+        name: peer("deepfm", WORK, name) for name in ("DeepCTR-Torch", "torch-rechub", "torchfm")
+    }
+    fastest = min(first, key=lambda name: first[name]["seconds"])
+    mine = [ours("fit", WORK, *options)]
+    theirs = {name: [result] for name, result in first.items()}
+    for _ in range(REPEATS - 1):
+        theirs[fastest].append(peer("deepfm", WORK, fastest))
+        mine.append(ours("fit", WORK, *options))
+    for name, results in theirs.items():
+        pairs = [(a["seconds"][0], b["seconds"]) for a, b in zip(mine, results, strict=False)]
+        compare(
+            "DeepFM, one epoch",
+            name,
+            pairs,
+            f"{mine[0]['auroc']:.4f}, {results[0]['auroc']:.4f}",
+            True,
+        )
+
+
+def files():
+    pairs = [
+        (ours("encode", LOG, cold=True)["seconds"], peer("encode", LOG)["seconds"])
+        for _ in range(REPEATS)
+    ]
+    compare("Raw file to indices", "pandas, LabelEncoder", pairs)
+    best, output = fit_fm(1024, 1)["best"], WORK / "scores.csv"
+    pairs = [
+        (ours("predict", best, LOG, output)["seconds"], peer("predict", LOG, output)["seconds"])
+        for _ in range(REPEATS)
+    ]
+    compare("Raw file to scores file", "pandas, dicts, torchfm", pairs)
+
+
+def scale():
+    """One epoch with hashed categories, from the raw file, with nothing cached."""
+    header("Command", "1M rows", "10M rows", "Memory ratio", "Time ratio")
+    fields = str(dict.fromkeys(CATEGORIES, "hashed"))
+    results = {"fit": [], "predict": []}
+    for millions in (1, 10):
+        path, name = WORK / f"generated-{millions}m.tsv", f"scale-{time.time_ns()}"
+        if not path.exists():
+            write_click_log(path, millions * 10**6, header=COLUMNS)
+        data = [
+            "--data",
+            "Table",
+            "--data.path",
+            path,
+            "--data.label",
+            "label",
+            "--data.fields",
+            fields,
+        ]
+        trainer = [
+            "--trainer.max_epochs",
+            1,
+            "--trainer.default_root_dir",
+            WORK / "runs",
+            "--name",
+            name,
+        ]
+        results["fit"].append(ours("watched", "fit", "--model", "FM", *data, *trainer, cold=True))
+        best = WORK / "runs" / name / "version_0/checkpoints/best.ckpt"
+        options = ["--ckpt_path", best, "--input", path, "--output", WORK / "scores.csv"]
+        results["predict"].append(ours("watched", "predict", *options))
+    for command, (small, large) in results.items():
+        cells = (f"{each['seconds']:.1f} s, {each['megabytes']:,.0f} MB" for each in (small, large))
+        row(
+            command, *cells, *(f"{large[key] / small[key]:.2f}" for key in ("megabytes", "seconds"))
+        )
+
+
+def start_up():
+    def seconds(*words):
+        start = time.perf_counter()
+        subprocess.run(
+            [sys.executable, *words], env=environment(), capture_output=True, cwd=HERE.parent
+        )
+        return time.perf_counter() - start
+
+    header("Command", "Seconds", "Times `import lightning`")
+    config = f"fit --config configs/fm_context.yaml --trainer.default_root_dir {WORK}/runs"
+    for name, command in {
+        "fit --help": "fit --help",
+        "A mistyped option": f"{config} --model.rnak 8",
+        "The whole of fm_context.yaml": config,
+    }.items():
+        seconds("train.py", *command.split())
+        pairs = [
+            (seconds("train.py", *command.split()), seconds("-c", "import lightning"))
+            for _ in range(REPEATS)
+        ]
+        row(name, f"{median(a for a, _ in pairs):.1f}", spread([a / b for a, b in pairs]))
+
+
+def shapes():
+    header("Shape", "FM, rows a second")
+    for shape, speed in ours("shapes", WORK).items():
+        row(shape, f"{speed:,.0f}")
+
+
+def draw_chart():
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 0.55 * len(RATIOS) + 0.8), layout="constrained")
+    axes = figure.add_subplot(
+        xlabel="times as fast, on a generated log (median, lowest and highest)"
+    )
+    middles = [median(each) for each in RATIOS.values()]
+    ranges = zip(
+        *[(m - min(r), max(r) - m) for m, r in zip(middles, RATIOS.values(), strict=True)],
+        strict=True,
+    )
+    axes.bar_label(axes.barh(list(RATIOS), middles, xerr=list(ranges)), fmt="%.1f×", padding=4)
+    axes.axvline(1, color="grey", linestyle="--")
+    axes.margins(x=0.12)
+    axes.invert_yaxis()
+    figure.savefig(WORK / "speed.png", dpi=110)
+
+
+if __name__ == "__main__":
+    compared = [fm, deepfm, files]
+    chosen = [
+        each
+        for each in (*compared, start_up, shapes, scale)
+        if each.__name__ in sys.argv or len(sys.argv) == 1
+    ]
+    if not LOG.exists():
+        write_click_log(LOG, 10**6)
+    if set(chosen) & set(compared):
+        ours("hand_over", LOG, WORK)
+        header("Work", "Peer", "Ours", "Theirs", "Times as fast", "Test AUROC: ours, theirs")
+    for section in chosen:
+        section()
+    if RATIOS:
+        draw_chart()

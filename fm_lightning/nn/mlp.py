@@ -1,0 +1,69 @@
+"""A stack of ReLU layers whose dropout costs next to nothing, and resumes exactly."""
+
+import random
+from collections.abc import Sequence
+from itertools import pairwise as neighbours
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+OFFSETS = 2**18
+
+
+class MLP(nn.Module):
+    """ReLU layers over the fields' vectors side by side, each followed by dropout.
+
+    (rows, fields, rank) -> (rows,)
+    """
+
+    def __init__(self, inputs: int, hidden: Sequence[int], dropout: float) -> None:
+        super().__init__()
+        widths = [inputs, *hidden]
+        self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in neighbours(widths))
+        self.output = nn.Linear(widths[-1], 1, bias=False)
+        self.masks = Masks(dropout)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        units, scale = vectors.flatten(1), 1.0
+        layer: Any
+        for layer in self.hidden:
+            units = linear(units, layer.weight * scale, layer.bias)
+            if self.training and self.masks.rate:
+                # Autograd need not know: the ReLU passes no gradient to a unit that is 0.
+                # The rest are scaled up through the next weights, which are far fewer.
+                units.detach().mul_(self.masks.like(units))
+                scale = 1 / (1 - self.masks.rate)
+            units = units.relu_()
+        return linear(units, self.output.weight * scale)[:, 0]
+
+
+class Masks(nn.Module):
+    """Random zeros and ones, with a share `rate` of zeros.
+
+    Drawing random numbers is most of `nn.Dropout`'s cost, so they are drawn once, and each mask
+    starts at a random place among them. The places follow from a counter in the state dict, so a
+    resumed run gets the masks of an unbroken one.
+    """
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate, self.seed, self.counter = rate, int(torch.randint(2**31, ())), 0
+        self._drawn = torch.empty(0)
+
+    def like(self, units: Tensor) -> Tensor:
+        if len(self._drawn) < units.numel() + OFFSETS:
+            generator = torch.Generator().manual_seed(self.seed)
+            self._drawn = torch.rand(units.numel() + OFFSETS, generator=generator) >= self.rate
+        self._drawn = self._drawn.to(units)
+        self.counter += 1
+        start = random.Random(self.seed + self.counter).randrange(OFFSETS)
+        return self._drawn[start : start + units.numel()].view_as(units)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.seed, self.counter])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.seed, self.counter = state.tolist()
+        self._drawn = torch.empty(0)
