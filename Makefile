@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test bench
+.PHONY: train test bench accuracy
 
 train: .venv/installed
 	$(BIN)/python train.py fit --config configs/fm_context.yaml
@@ -15,6 +15,9 @@ test: .venv/installed
 
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/speed.py
+
+accuracy: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/accuracy.py
 
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers

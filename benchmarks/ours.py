@@ -4,6 +4,7 @@ Training goes through the real command line, with its TensorBoard logging and ch
 """
 
 import json
+import pickle
 import sys
 import threading
 import time
@@ -12,9 +13,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from lightning import Callback, Trainer
+from scipy import sparse
 
+import fm_lightning
 from fm_lightning import FM, Criteo, Predictor, Table
+from fm_lightning.bayes.design import Design
 from fm_lightning.cli.main import main
+from fm_lightning.features.parsing import as_ids, as_numbers
 
 EPOCHS = []
 
@@ -29,6 +34,14 @@ class Clock(Callback):
     def on_validation_start(self, trainer, _):
         if trainer.state.fn == "fit":
             EPOCHS[-1] += time.perf_counter() - self.start
+
+
+class Whole(Callback):
+    def on_fit_start(self, *_):
+        self.start = time.perf_counter()
+
+    def on_fit_end(self, *_):
+        EPOCHS.append(time.perf_counter() - self.start)
 
 
 def fit(work, *options):
@@ -107,6 +120,54 @@ def shapes(work):
         "batch 256": speed(batch=256),
         "10M features": speed(size=256_410, kind="hashed"),
     }
+
+
+def measure(work, seeds, *options):
+    """The test figures and the seconds of `Trainer.fit`, for each seed."""
+    root, results = Path(work, "runs", str(time.time_ns())), []
+    options = [*options, "--name", "run", "--trainer.default_root_dir", str(root)]
+    for seed in range(int(seeds)):
+        main(
+            [
+                "fit",
+                *options,
+                "--seed_everything",
+                str(seed),
+                "--trainer.callbacks",
+                f"{__name__}.Whole",
+            ]
+        )
+        figures = json.loads((root / f"run/version_{seed}/metrics.json").read_text())
+        results.append(
+            {k[5:]: v for k, v in figures.items() if k[:5] == "test/"} | {"seconds": EPOCHS[-1]}
+        )
+    return results
+
+
+def hand_over_table(work, kind, settings, history):
+    """Our features as sparse matrices and in blocks, and the raw columns, for the peers."""
+    data = getattr(fm_lightning, kind)(**json.loads(settings))
+    encoder, rows = data.encoder, data.encoded(data.encoder).parts
+    names = list(encoder.fields)
+    pairs = [(names.index(a), names.index(b)) for a, b in json.loads(history).items()]
+    design = Design(rows, encoder.sizes, pairs)
+    groups = np.arange(len(design.group_sizes)).repeat(design.group_sizes)
+    blocks = [
+        (b.entities, sparse.csc_matrix((b.amounts, b.holders, b.starts)).tocsr(), groups[b.columns])
+        for b in design.blocks
+    ]
+    order, raw = np.argsort(data.parts, kind="stable"), {}
+    for name, field in encoder.fields.items():
+        column = (
+            field.keys(data.chunks[0]) if hasattr(field, "keys") else data.chunks[0][field.column]
+        )
+        numeric = field.kind == "bucketed" or name == "day"
+        values = (
+            as_numbers(column) if numeric else as_ids(column.values).to_numpy(zero_copy_only=False)
+        )
+        raw[name] = values[column.codes][order]
+    handed = {"blocks": blocks, "raw": raw, "labels": design.labels, "sizes": data.sizes}
+    Path(work, "table.pickle").write_bytes(pickle.dumps(handed))
 
 
 def watched(*command):

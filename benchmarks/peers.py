@@ -5,6 +5,7 @@ They get input that is already encoded, and only their training loop is timed.
 
 import json
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 
 THREADS = int(os.environ["OMP_NUM_THREADS"])
 RANK, BATCH, HIDDEN, DROPOUT = 16, 4096, (400, 400, 400), 0.1
@@ -134,6 +135,80 @@ def predict(path, output):
         scores = torch.cat([model(x) for x in torch.from_numpy(np.stack(columns, 1)).split(BATCH)])
     pd.DataFrame({"score": scores}).to_csv(Path(output), index=False)
     return {"seconds": time.perf_counter() - start}
+
+
+def table(work):
+    """What was handed over. The peers train on the training and the validation rows."""
+    handed = pickle.loads(Path(work, "table.pickle").read_bytes())
+    train, val, _ = handed["sizes"]
+    return handed, handed["labels"], slice(0, train + val), slice(train + val, None)
+
+
+def judged(labels, scores, start):
+    figures = {"auroc": roc_auc_score(labels, scores), "bce": log_loss(labels, scores)}
+    return figures | {"seconds": time.perf_counter() - start}
+
+
+def logistic(work, _seeds):
+    from scipy import sparse
+    from sklearn.linear_model import LogisticRegression
+
+    handed, y, both, test = table(work)
+    x = sparse.hstack([matrix[rows] for rows, matrix, _ in handed["blocks"]], "csr")
+    train, start = slice(0, handed["sizes"][0]), time.perf_counter()
+    val = slice(train.stop, both.stop)
+
+    def scores(c, fit, scored):
+        return (
+            LogisticRegression(C=c, max_iter=500).fit(x[fit], y[fit]).predict_proba(x[scored])[:, 1]
+        )
+
+    best = min((0.03, 0.1, 0.3, 1, 3), key=lambda c: log_loss(y[val], scores(c, train, val)))
+    return [judged(y[test], scores(best, both, test), start)]
+
+
+def myfm_gibbs(work, seeds):
+    """Rank 10, 200 sweeps, a prior for each field, and relation blocks, which are its fast path."""
+    import myfm
+
+    handed, y, both, test = table(work)
+    groups = np.concatenate([groups for _, _, groups in handed["blocks"]]).tolist()
+
+    def blocks(part):
+        return [
+            myfm.RelationBlock(rows[part].tolist(), x.astype(float))
+            for rows, x, _ in handed["blocks"]
+        ]
+
+    results = []
+    for seed in range(int(seeds)):
+        start, model = time.perf_counter(), myfm.MyFMClassifier(rank=10, random_seed=seed)
+        model.fit(None, y[both], blocks(both), n_iter=200, n_kept_samples=185, grouping=groups)
+        seconds = time.perf_counter() - start
+        results.append(
+            judged(y[test], model.predict_proba(None, blocks(test)), start) | {"seconds": seconds}
+        )
+    return results
+
+
+def catboost_trees(work, seeds):
+    from catboost import CatBoostClassifier
+
+    handed, y, both, test = table(work)
+    x = pd.DataFrame(handed["raw"])
+    settings = {
+        "cat_features": list(x.select_dtypes(object)),
+        "thread_count": THREADS,
+        "verbose": 0,
+    }
+    results = []
+    for seed in range(int(seeds)):
+        start = time.perf_counter()
+        model = CatBoostClassifier(random_seed=seed, allow_writing_files=False, **settings).fit(
+            x[both], y[both]
+        )
+        results.append(judged(y[test], model.predict_proba(x[test])[:, 1], start))
+    return results
 
 
 if __name__ == "__main__":

@@ -91,6 +91,8 @@ class Rows:
     labels: Tensor | None = None
     weights: Tensor | None = None
     groups: Tensor | None = None
+    grades: Tensor | None = None
+    """The numbers, such as stars, that labels of 0 and 1 were cut from."""
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -1,11 +1,28 @@
-"""The one exception that stands for a user's mistake, and help in wording it."""
+"""The exceptions that stand for a user's mistake, and help in wording them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class InputError(ValueError):
     """A file or an option is wrong. The message names it, and the remedy."""
+
+
+class DivergedError(InputError):
+    """The loss has run away."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around the import of an optional dependency."""
+    try:
+        yield
+    except ImportError as error:
+        command = f"pip install '.[{extra}]'"
+        raise InputError(
+            f"`{extra}` needs {error.name}. In fm-lightning's folder, run: {command}"
+        ) from None
 
 
 def suggest(word: str, known: Iterable[str], list_them: bool = True) -> str:

@@ -1,4 +1,4 @@
-"""Threads for the data's preparation, where Arrow and NumPy let go of the GIL."""
+"""Threads for work in which Arrow, NumPy or Numba let go of the GIL."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +11,11 @@ T = TypeVar("T")
 
 def in_parallel(work: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
     """`map`, on as many threads as PyTorch uses."""
+    columns = [list(each) for each in arguments]
+    if len(columns[0]) < 2:
+        return list(map(work, *columns))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(work, *arguments))
+        return list(pool.map(work, *columns))
 
 
 def one_ahead(items: Iterable[T]) -> Iterator[T]:

@@ -13,8 +13,6 @@ from fm_lightning.cli.runs import Run
 from fm_lightning.files import replacing
 from fm_lightning.models.checkpoint import read_checkpoint
 
-MONITOR = "val/bce"
-
 
 class WholeFiles(TorchCheckpointIO):
     """Lightning's own save can leave an empty file, and passes over a PermissionError."""
@@ -25,14 +23,14 @@ class WholeFiles(TorchCheckpointIO):
 
 
 class BestAndLast(Checkpoint):
-    """After each validation, save last.ckpt, and best.ckpt if the log loss is the lowest yet.
+    """After each validation, save last.ckpt, and best.ckpt if its loss is the lowest yet.
 
     Each checkpoint carries its own figures, so the score to beat is read from best.ckpt itself.
     It holds wherever the folder is moved, and whichever checkpoint is resumed.
     """
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, monitor: str) -> None:
+        self.run, self.monitor = run, monitor
         self.figures: dict[str, float] = {}
         """Those of the weights at `self.step`."""
         self.step = 0
@@ -63,6 +61,9 @@ class BestAndLast(Checkpoint):
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._save(trainer)
 
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_train_end(trainer, pl_module)  # An epoch that ended with no validation.
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step != self.step:
             self._save(trainer, validated=False)
@@ -72,7 +73,10 @@ class BestAndLast(Checkpoint):
             self.step = trainer.global_step
             logged = trainer.callback_metrics.items()
             self.figures = {k: v.item() for k, v in logged if validated or k.startswith("train/")}
-        if MONITOR not in self.best or self.figures.get(MONITOR, math.inf) < self.best[MONITOR]:
+        if (
+            self.monitor not in self.best
+            or self.figures.get(self.monitor, math.inf) < self.best[self.monitor]
+        ):
             trainer.save_checkpoint(self.run.checkpoint("best"))
             self.best, self.best_step = self.figures, self.step
         trainer.save_checkpoint(self.run.checkpoint("last"))
@@ -81,8 +85,8 @@ class BestAndLast(Checkpoint):
 class Patience(EarlyStopping):
     """Early stopping that stays stopped when resumed, unless it is given more patience."""
 
-    def __init__(self, patience: int) -> None:
-        super().__init__(MONITOR, patience=patience, check_on_train_epoch_end=False)
+    def __init__(self, monitor: str, patience: int) -> None:
+        super().__init__(monitor, patience=patience, check_on_train_epoch_end=False)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict | {"patience": self.patience})

@@ -1,6 +1,6 @@
 """A run's TensorBoard events."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -8,19 +8,19 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from fm_lightning.cli.runs import Run
 
-COMPARED = ("test/auroc", "test/bce", "val/auroc", "val/bce")
-"""The columns of TensorBoard's table of runs."""
-
 
 class Curves(TensorBoardLogger):
     """Writes into the run's own folder. A resumed run replaces the steps that it repeats."""
 
-    def __init__(self, run: Run, settings: dict[str, Any], first_step: int) -> None:
+    def __init__(
+        self, run: Run, settings: dict[str, Any], compared: Sequence[str], first_step: int
+    ) -> None:
+        """`compared` are the metrics in TensorBoard's table of runs."""
         folder = run.folder.absolute()
         super().__init__(
             folder.parent, "", folder.name, purge_step=first_step + 1 if first_step else None
         )
-        self.settings = settings
+        self.settings, self.compared = settings, compared
 
     @rank_zero_only
     def log_hyperparams(self, *_args: Any, **_kwargs: Any) -> None:
@@ -30,7 +30,7 @@ class Curves(TensorBoardLogger):
         if not self.hparams:
             self.hparams = self.settings
             for summary in hparams(
-                self._sanitize_params(dict(self.settings)), dict.fromkeys(COMPARED)
+                self._sanitize_params(dict(self.settings)), dict.fromkeys(self.compared)
             ):
                 self.experiment.file_writer.add_summary(summary)
 

@@ -10,6 +10,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from fm_lightning.cli import commands
 from fm_lightning.cli.training import TrainingCLI
+from fm_lightning.cli.tuning import TuningCLI
 from fm_lightning.errors import InputError, suggest
 
 USAGE = """usage: fm-lightning COMMAND [options]
@@ -17,6 +18,7 @@ USAGE = """usage: fm-lightning COMMAND [options]
   fit       Train a model, then test its best weights.
   validate  Measure a checkpoint on the validation rows.
   test      Measure a checkpoint on the test rows.
+  tune      Search a model's settings, and write the best as a config.
   predict   Score raw rows, with a checkpoint and nothing else.
   cache     Show or clear the prepared data on disk.
 
@@ -33,10 +35,12 @@ def main(args: Sequence[str] | None = None) -> None:
                 print(USAGE)
             elif command in TrainingCLI.COMMANDS:
                 TrainingCLI(command, options)
+            elif command == "tune":
+                TuningCLI(options)
             elif command in commands.COMMANDS:
                 commands.run(command, options)
             else:
-                hint = suggest(command, [*TrainingCLI.COMMANDS, *commands.COMMANDS])
+                hint = suggest(command, [*TrainingCLI.COMMANDS, "tune", *commands.COMMANDS])
                 raise InputError(f"There is no command {command!r}. {hint}")
         except (InputError, MisconfigurationException, OSError) as error:
             print(f"error: {error}", file=sys.stderr)
@@ -54,7 +58,6 @@ def _plain_messages() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: ours.warning("warning: %s", message)
-            warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             warnings.filterwarnings("ignore", "GPU available but not used")
             warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`, callbacks")

@@ -6,9 +6,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from fm_lightning.data.splits import TRAIN
-
-SHOWN = ("train/loss", "train/auroc", "val/bce", "val/auroc")
+SHOWN = ("train/loss", "train/auroc", "train/rmse", "val/bce", "val/auroc", "val/rmse", "val/mae")
 
 
 class Progress(ProgressBar):
@@ -16,7 +14,7 @@ class Progress(ProgressBar):
         super().__init__()
         self._enabled = True
         self._bar: tqdm[Any] | None = None
-        self._headed = False
+        self._columns: list[str] = []
 
     def disable(self) -> None:
         self._enabled = False
@@ -30,30 +28,34 @@ class Progress(ProgressBar):
         if self._bar is None:
             self._bar = tqdm(
                 desc=f"epoch {trainer.current_epoch + 1}",
-                total=pl_module.data.sizes[TRAIN],
-                initial=pl_module.cursor.row,
-                unit=" rows",
-                unit_scale=True,
+                total=trainer.num_training_batches,
+                initial=batch_idx,
+                bar_format="{desc} {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}",
                 leave=False,
                 disable=None if self._enabled else True,
             )
-        else:
-            self._bar.update(len(batch.labels) * trainer.world_size)
+        self._bar.update()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._enabled or trainer.state.fn != "fit" or trainer.sanity_checking:
-            return
-        if not self._headed:
-            tqdm.write(f"\n{'epoch':>5}{'step':>9}" + "".join(f"{name:>13}" for name in SHOWN))
-            self._headed = True
-        logged = trainer.callback_metrics
-        cells = (f"{logged[name]:13.4f}" if name in logged else f"{'-':>13}" for name in SHOWN)
-        tqdm.write(f"{trainer.current_epoch + 1:5}{trainer.global_step:9}" + "".join(cells))
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._show(trainer)
 
-    def on_train_epoch_end(self, *_: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_exception()
+        if not sum(trainer.num_val_batches):
+            self._show(trainer)
+
+    def _show(self, trainer: Trainer) -> None:
+        logged = trainer.callback_metrics
+        if not self._enabled:
+            return
+        if not self._columns:
+            self._columns = [name for name in SHOWN if name in logged]
+            tqdm.write(f"\n{'epoch':>5}{'step':>9}" + "".join(f"{c:>13}" for c in self._columns))
+        cells = "".join(f" {logged[name]:12.4f}" for name in self._columns)
+        tqdm.write(f"{trainer.current_epoch + 1:5}{trainer.global_step:9}{cells}")
+
+    def on_exception(self, *_: Any) -> None:
         if self._bar is not None:
             self._bar.close()
         self._bar = None
-
-    def on_exception(self, *_: Any) -> None:
-        self.on_train_epoch_end()

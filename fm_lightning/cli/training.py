@@ -15,7 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities import rank_zero_only
 
 from fm_lightning.cli import report
-from fm_lightning.cli.callbacks import MONITOR, BestAndLast, Patience, WholeFiles
+from fm_lightning.cli.callbacks import BestAndLast, Patience, WholeFiles
 from fm_lightning.cli.curves import Curves
 from fm_lightning.cli.parser import Parser, choices, with_names_as_text
 from fm_lightning.cli.progress import Progress
@@ -26,6 +26,8 @@ from fm_lightning.errors import InputError, require
 from fm_lightning.files import replacing
 from fm_lightning.models.base import Model
 from fm_lightning.models.checkpoint import KEY, read_checkpoint, subclasses
+from fm_lightning.models.descent import GradientModel
+from fm_lightning.nn.link import Link
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +37,6 @@ CONFIG_FORMAT = 1
 ROWS_BETWEEN_VALIDATIONS, MOST_VALIDATIONS = 250_000, 8
 TRAINER_DEFAULTS = {
     "default_root_dir": "runs",
-    "max_epochs": 30,
     "devices": 1,
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
@@ -45,6 +46,7 @@ TRAINER_DEFAULTS = {
 class TrainingCLI(LightningCLI):
     COMMANDS = ("fit", "validate", "test")
 
+    makes_runs = True
     model: Model
     datamodule: DataModule
 
@@ -92,7 +94,7 @@ class TrainingCLI(LightningCLI):
             "--patience",
             type=int | None,
             default=3,
-            help="Stop after this many validations with no better log loss; null never stops.",
+            help="Stop after this many validations with no lower loss; null never stops.",
         )
 
     @property
@@ -125,6 +127,10 @@ class TrainingCLI(LightningCLI):
             self.settings.trainer.default_root_dir or "runs", self.settings.name
         ).expanduser()
 
+    def typed_settings(self) -> list[str]:
+        """The model's arguments that were given as options, and not in a file."""
+        return re.findall(r"--model(?:\.init_args)?\.(\w+)", " ".join(self.options))
+
     def _adopt_model(self, checkpoint: dict[str, Any]) -> None:
         """Take the model's settings from the checkpoint, but for those typed as options."""
         name, chosen = checkpoint[KEY]["model"], self.settings.model
@@ -133,7 +139,7 @@ class TrainingCLI(LightningCLI):
             raise InputError(
                 f"{path} holds a {name}, but the model given is a {_class_name(chosen)}."
             )
-        typed = re.findall(r"--model(?:\.init_args)?\.(\w+)", " ".join(self.options))
+        typed = self.typed_settings()
         stored = checkpoint["hyper_parameters"]
         adopted = {key: value for key, value in stored.items() if key not in (*typed, "backend")}
         for key, value in adopted.items() if chosen else ():
@@ -170,26 +176,42 @@ class TrainingCLI(LightningCLI):
             self.model.validations_in_an_epoch = min(max(validations, 1), MOST_VALIDATIONS)
         self.trainer = self.instantiate_trainer()
 
+    @property
+    def monitor(self) -> str:
+        return "val/" + Link(self.datamodule.task == "regression").monitor
+
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = dict(self._get(self.config_init, "trainer")) | kwargs
         callbacks, loggers = _listed(given["callbacks"]), _listed(given["logger"])
-        if given["accelerator"] == "auto" and not torch.cuda.is_available():
+        if given["max_epochs"] is None:
+            given["max_epochs"] = self.model.default_epochs if given["max_steps"] == -1 else -1
+        on_gpu = torch.cuda.is_available() and isinstance(self.model, GradientModel)
+        if given["accelerator"] == "auto" and not on_gpu:
             given["accelerator"] = "cpu"  # Never Apple's GPU, which lacks sparse gradients.
         has_bar = any(isinstance(each, ProgressBar) for each in callbacks)
         if given["enable_progress_bar"] is not False and not has_bar:
             callbacks.append(Progress())
         if self.command == "fit" and (patience := self.settings.patience) is not None:
             require(patience >= 1, "--patience", patience, "at least 1, or null")
-            callbacks.append(Patience(patience + self.model.validations_in_an_epoch - 1))
-        if self.command != "fit" or given["fast_dev_run"] or given["enable_checkpointing"] is False:
+            callbacks.append(
+                Patience(self.monitor, patience + self.model.validations_in_an_epoch - 1)
+            )
+        unsaved = given["fast_dev_run"] or given["enable_checkpointing"] is False
+        if self.command != "fit" or unsaved or not self.makes_runs:
             given["enable_checkpointing"] = False
         else:
             claim = Run.create if _is_first_process() else Run
             self.run = self.run or claim(self._runs_folder())
-            self.checkpoints = BestAndLast(self.run)
+            self.checkpoints = BestAndLast(self.run, self.monitor)
             callbacks += [self.checkpoints, LambdaCallback(on_train_start=self._save_config)]
             if given["logger"] is not False:
-                loggers.insert(0, Curves(self.run, self._hyperparameters(), self.first_step))
+                names = (
+                    ("rmse", "mae") if self.datamodule.task == "regression" else ("auroc", "bce")
+                )
+                compared = [f"{part}/{name}" for part in ("test", "val") for name in names]
+                loggers.insert(
+                    0, Curves(self.run, self._hyperparameters(), compared, self.first_step)
+                )
         given["plugins"] = [*_listed(given["plugins"]), WholeFiles()]
         given["callbacks"], given["logger"] = callbacks, loggers
         try:
@@ -203,21 +225,33 @@ class TrainingCLI(LightningCLI):
         names = {"model": type(self.model).__name__, "data": self.datamodule.title}
         return names | dict(self.model.hparams) | source
 
-    @rank_zero_only
-    def _save_config(self, *_: Any) -> None:
-        assert self.run is not None
+    def complete_settings(self) -> Namespace:
+        """Those that repeat the run from its start."""
         settings = self.settings.clone()
         settings.ckpt_path = None
         for name, value in self.datamodule.settled_options().items():
             settings.data.init_args[name] = value
+        return settings
+
+    def as_yaml(self, settings: Namespace) -> str:
         text = self._parser(self.command).dump(settings, skip_unset=False)
+        return f"# fm-lightning run config, format {CONFIG_FORMAT}\n{text}"
+
+    @rank_zero_only
+    def _save_config(self, *_: Any) -> None:
+        assert self.run is not None
         with replacing(self.run.config) as path:
-            path.write_text(f"# fm-lightning run config, format {CONFIG_FORMAT}\n{text}", "utf-8")
+            path.write_text(self.as_yaml(self.complete_settings()), "utf-8")
 
     # Commands
 
     def fit(self, model: Model, datamodule: DataModule, ckpt_path: str | None) -> None:
-        self.trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
+        try:
+            self.trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
+        except ValueError as error:
+            if "`val_check_interval`" in str(error):
+                raise InputError(f"--trainer.val_check_interval:{error}") from None
+            raise
         if self.checkpoints is None:
             self.test(model, datamodule, None)
             return
@@ -225,8 +259,9 @@ class TrainingCLI(LightningCLI):
         if not best.exists():
             raise InputError("No step was taken. See --trainer.max_epochs and --trainer.max_steps.")
         figures = dict(self.checkpoints.best)
-        if MONITOR not in figures:
+        if self.monitor not in figures and not model.trains_on_validation:
             figures |= self._measure(self.trainer.validate, str(best))
+        figures |= {f"chosen/{name}": value for name, value in model.chosen.items()}
         figures |= self.test(model, datamodule, str(best))
         if self.trainer.is_global_zero:
             with replacing(run.metrics) as path:

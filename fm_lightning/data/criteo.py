@@ -90,7 +90,7 @@ class Criteo(DataModule):
         for part in refuse_cut_off(self.path, read_delimited(self.path, layout)):
             yield part.select(COLUMNS, self.path)
 
-    def targets(self, records: Records, part: int) -> dict[str, np.ndarray]:
+    def targets(self, records: Records, parts: np.ndarray) -> dict[str, np.ndarray]:
         return {"labels": Classes("0", "1").read(records["label"])}
 
     def choose_fields(self, sample: Records) -> dict[str, Field]:

@@ -95,13 +95,17 @@ def read_delimited(path: Path, layout: Layout, content: bytes | None = None) -> 
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(layout.names, pa.string())),
         )
-        first = layout.skip + 1
+        first, extra = layout.skip + 1, 0  # Arrow counts rows, and a row may have extra lines.
         for batch in reader:
             lines = np.arange(first, first + len(batch) + len(skipped))
             lines = lines[~np.isin(lines, skipped)][: len(batch)]
             first = lines[-1] + 1 if len(lines) else first
-            records = Records.located(pa.table(batch), f"{path}, line", lines)
-            _refuse_swallowed_rows(records, batch, layout)
+            if layout.quoted and (breaks := _line_breaks(batch)).any():
+                if not extra:
+                    _refuse_open_quotes(path, layout)
+                lines += breaks.cumsum() - breaks
+            records = Records.located(pa.table(batch), f"{path}, line", lines + extra)
+            extra += breaks.sum() if layout.quoted else 0
             yield _without_blank_rows(records, batch)
 
 
@@ -118,15 +122,31 @@ def _without_blank_rows(records: Records, batch: pa.RecordBatch) -> Records:
     return records.take(np.flatnonzero(~blank))
 
 
-def _refuse_swallowed_rows(records: Records, batch: pa.RecordBatch, layout: Layout) -> None:
-    """A quote that is never closed takes the rows below it into its cell."""
-    for cells in batch.columns if layout.quoted else ():
+def _line_breaks(batch: pa.RecordBatch) -> np.ndarray:
+    """How many each row has within its cells."""
+    breaks = np.zeros(len(batch), int)
+    for cells in batch.columns:
         text = cells.buffers()[2]
-        if text and (np.frombuffer(text, np.uint8) == ord("\n")).any():
-            for row in np.flatnonzero(pc.match_substring(cells, "\n")).tolist():
-                below = cells[row].as_py().split("\n")[1]
-                if below.count(layout.separator) == len(layout.names) - 1:
-                    raise InputError(f'{records.place(row)}: a quote (") is never closed.')
+        if text and (np.frombuffer(text, np.uint8) <= ord("\r")).any():
+            breaks += pc.count_substring_regex(cells, r"\r\n?|\n").to_numpy()
+    return breaks
+
+
+def _refuse_open_quotes(path: Path, layout: Layout) -> None:
+    """Arrow lets a stray quote take the rows below into its cell. Python's reader does not."""
+    csv.field_size_limit(BLOCK_BYTES)
+    with _open(path) as stream:
+        text = io.TextIOWrapper(stream, "utf-8-sig", errors="replace", newline="")
+        reader, done = (
+            csv.reader(islice(text, layout.skip, None), delimiter=layout.separator, strict=True),
+            0,
+        )
+        try:
+            for _ in reader:
+                done = reader.line_num
+        except csv.Error:
+            line = layout.skip + done + 1
+            raise InputError(f'{path}, line {line}: a quote (") is never closed.') from None
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Encoded rows as arrays on disk that are mapped into memory, not read."""
 
 import json
+import math
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,25 +22,44 @@ class Encoded(NamedTuple):
     """At TRAIN, VAL and TEST."""
     frequencies: Tensor
     """For each feature, how often it occurs in a training row, on average."""
-    base_rate: float
-    """The share of positives among the training rows."""
+    mean: float
+    spread: float
+    """The training labels' mean and standard deviation."""
     checksum: int
-    """Of the training rows."""
+    """Of the training rows as they are encoded."""
+    source: int
+    """Of all rows' labels in file order, which tells one data set from another."""
+    split: int
+    """Of which rows train."""
+
+    def raw_constant(self, regression: bool) -> float:
+        """The best raw output that knows nothing of a row."""
+        return 0.0 if regression else math.log(self.mean / (1 - self.mean))
 
 
-def save_encoded(pieces: Iterable[tuple[int, Rows]], features: int, folder: Path) -> None:
-    """Each piece is some rows of one part."""
-    by_class, checksum = torch.zeros(2, dtype=torch.float64), 0
-    for part, rows in pieces:
-        _append(rows, folder / str(part))
-        if part == TRAIN and rows.labels is not None:
-            weights = None if rows.weights is None else rows.weights.double()
-            by_class += torch.bincount(rows.labels.long(), weights, 2)
-            checksum = zlib.crc32(rows.labels.numpy().data, checksum)
+def save_encoded(chunks: Iterable[tuple[Rows, np.ndarray]], features: int, folder: Path) -> None:
+    """Each chunk is some rows, and the part that each belongs to."""
+    moments, checksum, source, split = np.zeros(3), 0, 0, 0
+    first = None
+    for rows, parts in chunks:
+        assert rows.labels is not None
+        for part in np.unique(parts).tolist():
+            _append(rows.take(torch.from_numpy(np.flatnonzero(parts == part))), folder / str(part))
+        trains = parts == TRAIN
+        labels = rows.labels.numpy()[trains]
+        weights = np.ones(len(labels)) if rows.weights is None else rows.weights.numpy()[trains]
+        # Measured from one of the labels, so that their variance is not lost to rounding.
+        first = labels[0].item() if first is None and len(labels) else first
+        moments += [(weights * (labels.astype(float) - (first or 0)) ** n).sum() for n in range(3)]
+        checksum = zlib.crc32(labels.data, checksum)
+        source = zlib.crc32(rows.labels.numpy().data, source)
+        split = zlib.crc32(trains.data, split)
     frequencies = _open(folder / str(TRAIN), features).frequencies(features)
     checksum = zlib.crc32(frequencies.numpy().data, checksum)
-    base_rate = (by_class[1] / by_class.sum()).item()
-    torch.save((frequencies, base_rate, checksum), folder / "statistics.pt")
+    shift, square = (moments[1:] / (moments[0] or 1)).tolist()
+    spread = math.sqrt(max(0, square - shift**2))
+    statistics = frequencies, (first or 0) + shift, spread, checksum, source, split
+    torch.save(statistics, folder / "statistics.pt")
 
 
 def open_encoded(folder: Path, features: int) -> Encoded:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from fm_lightning.errors import InputError
@@ -39,7 +40,7 @@ class Classes(NamedTuple):
             if not (third or set(found[:2]) <= set(pair)):
                 raise InputError(f"{has}. Set --data.positive to the one that is a click.")
             return cls(*pair)
-        wanted = str(positive).strip().lower()
+        wanted = as_ids(pa.array([str(positive)]))[0].as_py().lower()
         # YAML turns `yes` and `no` into `true` and `false`.
         same = {"true": ("yes", "1"), "false": ("no", "0")}.get(wanted, ())
         match = next((text for text in (wanted, *same) if text in found), None)
@@ -65,3 +66,10 @@ def as_weights(column: Column) -> np.ndarray:
     if (bad := ~((weights >= 0) & (weights < 1e30))).any():
         column.refuse(bad, "but a weight is a finite number, 0 or more.")
     return weights[column.codes]
+
+
+def as_targets(column: Column) -> np.ndarray:
+    numbers = as_numbers(column)
+    if (bad := ~(np.abs(numbers) < 1e30)).any():
+        column.refuse(bad, "but a label is a finite number.")
+    return numbers[column.codes]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ from fm_lightning.progress import counted
 EVALUATION_BATCH = 8192
 SAMPLE_ROWS = 50_000
 
+Task = Literal["binary", "regression"]
+
 
 class DataModule(LightningDataModule, ABC):
     """The data: MovieLens, Criteo or Table.
@@ -39,6 +41,7 @@ class DataModule(LightningDataModule, ABC):
     """
 
     spelling = Spelling()
+    task: Task = "binary"
     negative_rate = 1.0
     """The share of its non-clicks that the log kept."""
 
@@ -73,15 +76,18 @@ class DataModule(LightningDataModule, ABC):
         """Given some of the training rows."""
 
     @abstractmethod
-    def targets(self, records: Records, part: int) -> dict[str, np.ndarray]:
+    def targets(self, records: Records, parts: np.ndarray) -> dict[str, np.ndarray]:
         """Each row's `labels` and, if any, `weights` and `groups`."""
 
     def target_settings(self) -> object:
         """Whatever decides what `targets` gives."""
         return None
 
-    def given_parts(self) -> dict[int, int]:
-        """How many of the last rows are VAL, and then TEST, because files of their own say so."""
+    def part_title(self, part: int) -> str:
+        return self.title
+
+    def given_parts(self) -> dict[int, slice]:
+        """The rows that are VAL or TEST whatever the split."""
         return {}
 
     def explain_fields(self) -> str:
@@ -117,25 +123,30 @@ class DataModule(LightningDataModule, ABC):
         """For each row, TRAIN, VAL or TEST."""
 
         def build(folder: Path) -> None:
-            given = self.given_parts()
-            count, keys = sum(map(len, self.chunks)) - sum(given.values()), None
-            if self.split_by:
-                read = splits.time_keys if self.split == "time" else splits.group_keys
-                columns = (chunk.select([self.split_by], self.title) for chunk in self.chunks)
-                keys = np.concatenate([read(each[self.split_by]) for each in columns])
-            wanted = [part for part in (TEST, VAL) if part not in given]
-            if count <= len(wanted):
-                raise InputError(f"{self.title} has too few rows to train, validate and test on.")
-            rest = np.repeat(np.array(list(given), np.uint8), list(given.values()))
-            np.save(
-                folder / "parts", np.append(splits.hold_out(count, wanted, self.split, keys), rest)
-            )
+            np.save(folder / "parts", self.assign_parts())
 
         return np.load(self.cache.entry("split", self._split_key, build) / "parts.npy", "r")
 
+    def assign_parts(self) -> np.ndarray:
+        given = self.given_parts()
+        count, keys = sum(map(len, self.chunks)), None
+        parts = np.full(count, TRAIN, np.uint8)
+        for part, rows in given.items():
+            parts[rows] = part
+        free = parts == TRAIN
+        if self.split_by:
+            read = splits.time_keys if self.split == "time" else splits.group_keys
+            columns = (chunk.select([self.split_by], self.title) for chunk in self.chunks)
+            keys = np.concatenate([read(each[self.split_by]) for each in columns])[free]
+        wanted = [part for part in (TEST, VAL) if part not in given]
+        if (left := int(np.count_nonzero(free))) <= len(wanted):
+            raise InputError(f"{self.title} has too few rows to train, validate and test on.")
+        parts[free] = splits.hold_out(left, wanted, self.split, keys)
+        return parts
+
     @property
     def _split_key(self) -> object:
-        return self.split, self.split_by, self.spelling
+        return self.split, self.split_by, self.spelling, self.given_parts()
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -180,22 +191,20 @@ class DataModule(LightningDataModule, ABC):
 
     def encoded(self, encoder: Encoder) -> Encoded:
         if self._encoded is None or self._encoded[0].state != encoder.state:
-            key = self._split_key, self.target_settings(), encoder.state
-            build = partial(save_encoded, self._encoded_pieces(encoder), encoder.size)
+            key = self._split_key, self.task, self.target_settings(), encoder.state
+            build = partial(save_encoded, self._encoded_chunks(encoder), encoder.size)
             folder = self.cache.entry("encoded", key, build)
             self._encoded = encoder, open_encoded(folder, encoder.size)
         return self._encoded[1]
 
-    def _encoded_pieces(self, encoder: Encoder) -> Iterator[tuple[int, Rows]]:
+    def _encoded_chunks(self, encoder: Encoder) -> Iterator[tuple[Rows, np.ndarray]]:
         for chunk, parts in self._with_parts("encoding"):
             rows = encoder.encode(chunk.select(encoder.columns, self.title))
-            for part in np.unique(parts).tolist():
-                targets: dict[str, Any] = {
-                    name: torch.from_numpy(each if name == "groups" else each.astype(np.float32))
-                    for name, each in self.targets(chunk, part).items()
-                }
-                chosen = torch.from_numpy(np.flatnonzero(parts == part))
-                yield part, replace(rows, **targets).take(chosen)
+            targets: dict[str, Any] = {
+                name: torch.from_numpy(each if name == "groups" else each.astype(np.float32))
+                for name, each in self.targets(chunk, parts).items()
+            }
+            yield replace(rows, **targets), parts
 
     # Lightning's hooks
 
@@ -213,10 +222,15 @@ class DataModule(LightningDataModule, ABC):
         shard = self.trainer.global_rank, self.trainer.world_size
         return Loader(self.encoded(model.encoder).parts[part], batch_size, cursor, shard)
 
-    def train_dataloader(self) -> Loader:
-        return self._loader(TRAIN, self.batch_size)
+    def train_dataloader(self) -> Iterable[Any]:
+        loader = self._loader(TRAIN, self.batch_size)
+        model: Any = self.trainer and self.trainer.lightning_module
+        return model.training_batches(loader) if model else loader
 
-    def val_dataloader(self) -> Loader:
+    def val_dataloader(self) -> Loader | list[Loader]:
+        trainer = self.trainer
+        if trainer and trainer.state.fn == "fit" and trainer.lightning_module.trains_on_validation:
+            return []
         return self._loader(VAL, EVALUATION_BATCH)
 
     def test_dataloader(self) -> Loader:

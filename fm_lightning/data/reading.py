@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -75,14 +76,23 @@ class Sheet:
 def find_sheets(source: Source, wanted: Collection[str], role: str = "") -> list[Sheet]:
     """The role, such as "test ", tells a frame from the others in messages."""
     if not isinstance(source, str | os.PathLike):
+        if not hasattr(source, "iloc") or source.ndim != 2:
+            raise InputError(f"Give a path, a glob or a DataFrame, not a {type(source).__name__}.")
         return [Sheet(source, wanted, role)]
     path = Path(source).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give a file, or a glob such as '{path}/*.csv'.")
-    paths = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    paths = [path] if path.exists() else _matches(str(path))
     if not paths:
         raise InputError(f"{path} {'matches no file' if '*' in str(path) else 'does not exist'}.")
     return [Sheet(each, wanted, role) for each in paths]
+
+
+def _matches(pattern: str) -> list[Path]:
+    """In the order that people count in: day9 comes before day10."""
+    found = glob.glob(pattern, recursive=True)  # noqa: PTH207
+    found.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+    return list(map(Path, found))
 
 
 def in_chunks(parts: Iterable[Records]) -> Iterator[Records]:
@@ -150,7 +160,9 @@ def _from_pandas(series: Any) -> pa.Array:
     try:
         return pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Mixed types, or integers beyond 64 bits.
-        return pa.array(series.map(str, na_action="ignore"), pa.string(), from_pandas=True)
+        return pa.array(
+            series.astype(object).map(str, na_action="ignore"), pa.string(), from_pandas=True
+        )
 
 
 def _is_parquet(path: Path) -> bool:

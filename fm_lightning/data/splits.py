@@ -4,6 +4,7 @@ import math
 from typing import Literal
 
 import numpy as np
+import pyarrow.compute as pc
 
 from fm_lightning.errors import InputError
 from fm_lightning.features.categories import hashes
@@ -53,6 +54,9 @@ def _nearest_cut(keys: np.ndarray, held: int, split: Split) -> float:
 def time_keys(column: Column) -> np.ndarray:
     """Any number that grows with time will do, such as a day's index."""
     numbers, failed = number_readings(column)[0]
+    year_last = pc.match_substring_regex(as_ids(column.values), r"^[0-3]?\d[0-3]\d20[1-3]\d$")
+    if pc.all(year_last).as_py() and not column.records.spelling.date_format:
+        column.refuse(numbers > 0, "which looks like a date. Set --data.date_format.")
     keys = as_times(column) if failed.any() or column.records.spelling.date_format else numbers
     if (missing := np.isnan(keys)).any():
         column.refuse(missing, "but a split by time needs every row's.")

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fm_lightning.data.labels import Classes, as_weights
-from fm_lightning.data.module import DataModule
+from fm_lightning.data.labels import Classes, as_targets, as_weights
+from fm_lightning.data.module import DataModule, Task
 from fm_lightning.data.reading import Sheet, Source, find_sheets
 from fm_lightning.data.review import describe_fields, warn_of_leaks
 from fm_lightning.data.splits import TEST, TRAIN, VAL, Split, group_keys
@@ -19,7 +19,7 @@ from fm_lightning.errors import InputError, require
 from fm_lightning.features.categories import Cross
 from fm_lightning.features.field import Field
 from fm_lightning.features.inferring import infer_fields
-from fm_lightning.features.kinds import Spec, from_spec, to_spec
+from fm_lightning.features.kinds import Spec, from_spec, to_specs
 from fm_lightning.features.records import SOURCE, Records, Spelling, plain, position
 from fm_lightning.features.times import TimePart
 
@@ -33,8 +33,9 @@ class Table(DataModule):
         path: The file or the glob.
         label: The column to predict: 0/1, -1/1, true/false, yes/no, or any two values.
         positive: The label's value that is a click, if it is none of those.
+        task: `regression` predicts a number.
         fields: Kinds of field by name, such as {age: bucketed}. All others are inferred.
-        ignore: Columns to make no field of.
+        ignore: Columns, or fields, to leave out.
         weight: A column of row weights, for the loss and every metric.
         val_path: Validation rows, in place of a tenth of the training rows.
         test_path: Test rows, in place of a fifth of all rows.
@@ -54,6 +55,7 @@ class Table(DataModule):
         path: Source,
         label: str,
         positive: str | int | bool | None = None,
+        task: Task = "binary",
         fields: dict[str, Spec] | None = None,
         ignore: str | list[str] | None = None,
         weight: str | None = None,
@@ -70,19 +72,26 @@ class Table(DataModule):
         super().__init__(batch_size, split, split_by)
         require(0 < negative_rate <= 1, "--data.negative_rate", negative_rate, "above 0, up to 1")
         require(decimal in (None, ".", ","), "--data.decimal", decimal, ". or ,")
+        require(task in get_args(Task), "--data.task", task, "binary or regression")
+        if task == "regression" and (positive is not None or group_by or negative_rate < 1):
+            raise InputError("--data.positive, negative_rate and group_by are only for clicks.")
+        self.task = task
         self.paths = {TRAIN: path, VAL: val_path, TEST: test_path}
         self.label, self.positive, self.weight = str(label), positive, weight
-        self.negative_rate, self.group_by = negative_rate, group_by
+        self.negative_rate, self.group_by = float(negative_rate), group_by
         self.named = {
             str(name): from_spec(str(name), spec) for name, spec in (fields or {}).items()
         }
-        self.ignore = [ignore] if isinstance(ignore, str) else list(map(str, ignore or []))
+        self.ignore = list(map(str, [ignore] if isinstance(ignore, str | int) else ignore or []))
         self.spelling = Spelling(decimal, date_format)
         self.left_out: list[str] = []
 
     @property
     def title(self) -> str:
-        path = self.paths[TRAIN]
+        return self.part_title(TRAIN)
+
+    def part_title(self, part: int) -> str:
+        path = self.paths[TRAIN] if self.paths[part] is None else self.paths[part]
         return str(path) if isinstance(path, str | Path) else "the DataFrame"
 
     # Reading
@@ -129,7 +138,7 @@ class Table(DataModule):
             if self.roles["label"] in field.columns:
                 raise InputError(f"--data.fields cannot use the label, {self.roles['label']!r}.")
         for name in self.ignore:
-            if plain(name) not in map(plain, self.sheets[TRAIN][0].names):
+            if plain(name) not in map(plain, [*self.sheets[TRAIN][0].names, *self.named]):
                 self._own_name(re.sub("_(hour|weekday)$", "", name), "ignore")
         named = [name for field in self.named.values() for name in field.columns]
         return list(dict.fromkeys([*self.roles.values(), *self.candidates, *named]))
@@ -150,14 +159,13 @@ class Table(DataModule):
             if not rows:
                 raise InputError(f"{sheets[0].title} has no rows.")
 
-    def given_parts(self) -> dict[int, int]:
-        def rows(sheets: list[Sheet]) -> int:
-            places = pa.array([sheet.place for sheet in sheets])
-            return sum(
-                pc.sum(pc.is_in(chunk.table[SOURCE], places)).as_py() for chunk in self.chunks
-            )
-
-        return {part: rows(sheets) for part, sheets in self.sheets.items() if part != TRAIN}
+    def given_parts(self) -> dict[int, slice]:
+        spans, stop = {}, sum(map(len, self.chunks))
+        for part in (each for each in (TEST, VAL) if each in self.sheets):
+            places = pa.array([sheet.place for sheet in self.sheets[part]])
+            rows = sum(pc.sum(pc.is_in(each.table[SOURCE], places)).as_py() for each in self.chunks)
+            spans[part], stop = slice(stop - rows, stop), stop - rows
+        return spans
 
     # Targets
 
@@ -168,22 +176,30 @@ class Table(DataModule):
     def target_settings(self) -> object:
         return self.roles, self.positive, self.negative_rate
 
-    def targets(self, records: Records, part: int) -> dict[str, np.ndarray]:
-        targets = {"labels": self.classes.read(records[self.roles["label"]])}
+    def _labels(self, records: Records) -> np.ndarray:
+        column = records[self.roles["label"]]
+        return as_targets(column) if self.task == "regression" else self.classes.read(column)
+
+    def targets(self, records: Records, parts: np.ndarray) -> dict[str, np.ndarray]:
+        targets = {"labels": self._labels(records)}
         if self.weight:
             targets["weights"] = as_weights(records[self.roles["weight"]])
-        if self.negative_rate < 1 and part != TRAIN:
-            restored = np.where(targets["labels"], 1, 1 / self.negative_rate)
+        if self.negative_rate < 1:
+            restored = np.where(targets["labels"] | (parts == TRAIN), 1, 1 / self.negative_rate)
             targets["weights"] = restored * targets.get("weights", 1)
-        if self.group_by and part == TEST:
+        if self.group_by:
             targets["groups"] = group_keys(records[self.roles["group_by"]]).astype(np.int64)
         return targets
 
     # Fields
 
     def choose_fields(self, sample: Records) -> dict[str, Field]:
-        fields = dict(self.named)
         ignored = set(map(plain, self.ignore))
+        fields = {
+            key: field
+            for key, field in self.named.items()
+            if ignored.isdisjoint(map(plain, [key, *field.columns]))
+        }
         for name in self.candidates:
             own = {key: field for key, field in self.named.items() if field.columns == [name]}
             # Parts of a time stand side by side, so naming one leaves the others as they were.
@@ -206,14 +222,18 @@ class Table(DataModule):
         return dict(sorted(fields.items(), key=lambda item: plain(item[0])))
 
     def explain_fields(self) -> str:
-        labels = self.classes.read(self.sample[self.roles["label"]])
-        warn_of_leaks(self.encoder, self.sample, labels)
+        labels = self._labels(self.sample)
+        high = labels > np.median(labels) if self.task == "regression" else labels
+        warn_of_leaks(self.encoder, self.sample, high)
         lines = [describe_fields(self.encoder, self.sample)]
         lines += [f"Left out {name!r}: it is unique for each row." for name in self.left_out]
+        first = set(map(plain, self.sheets[TRAIN][0].names))
+        later = {name for some in self.sheets.values() for each in some for name in each.names}
+        if added := sorted(name for name in later if name and plain(name) not in first):
+            lines.append(f"Left out what the first file lacks: {', '.join(added)}.")
         if "" in self.sheets[TRAIN][0].names:
             lines.append("Left out any column that has no name.")
         return "\n".join(lines)
 
     def settled_options(self) -> dict[str, Any]:
-        specs = {name: to_spec(name, field) for name, field in self.fields.items()}
-        return {"fields": specs, "ignore": self.ignore + self.left_out}
+        return {"fields": to_specs(self.fields), "ignore": self.ignore + self.left_out}

@@ -95,7 +95,9 @@ class List(Categorical):
         """The items of all cells, and how many each cell has."""
         text = cells.cast(pa.string()).fill_null("")
         listed = pc.starts_with(text, ITEM)
-        typed = pc.replace_substring(as_ids(cells), self.separator, ITEM)
+        typed = pc.replace_substring(
+            text if cells.type == pa.string() else as_ids(cells), self.separator, ITEM
+        )
         lists = pc.split_pattern(pc.if_else(listed, pc.utf8_slice_codeunits(text, 1), typed), ITEM)
         return as_ids(lists.flatten()), lists.value_lengths().to_numpy().astype(np.int64)
 

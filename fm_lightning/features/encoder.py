@@ -32,7 +32,8 @@ class Encoder:
     def __init__(self, fields: Mapping[str, Field]) -> None:
         ordered = sorted(fields.items(), key=lambda item: (item[1].interacts, item[1].multi_valued))
         self.fields = dict(ordered)
-        *self.offsets, self.size = accumulate((f.size for f in self.fields.values()), initial=0)
+        self.sizes = [field.size for field in self.fields.values()]
+        *self.offsets, self.size = accumulate(self.sizes, initial=0)
         self.linear_only = sum(not field.interacts for field in self.fields.values())
 
     @classmethod

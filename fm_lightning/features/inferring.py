@@ -11,7 +11,7 @@ from fm_lightning.features.field import Field
 from fm_lightning.features.numbers import Bucketed
 from fm_lightning.features.parsing import Reading, as_ids, number_readings, without_blanks
 from fm_lightning.features.records import ITEM, Column
-from fm_lightning.features.times import Hour, Weekday, as_times, time_readings
+from fm_lightning.features.times import Hour, Weekday, as_times, evident_format, time_readings
 
 ID_NAME = re.compile(
     r"(?<!pa)(?<!b)id$|(^|_)(id|code|key|zip|zipcode|sku|user|item|product|customer|movie|ad"
@@ -43,7 +43,7 @@ def infer_fields(column: Column) -> dict[str, Field]:
         return {name: List(name)}
     numbers = _mostly(column, number_readings(column), present)
     if _is_time(column, ids, present, numbers is not None):
-        date_format = column.records.spelling.date_format
+        date_format = evident_format(column)
         parts = (Hour, Weekday) if (as_times(column)[present] % 86400).any() else (Weekday,)
         return {f"{name}_{part.kind}": part(name, date_format=date_format) for part in parts}
     if pc.match_substring_regex(ids, MONEY_OR_PERCENT).true_count > max(FEW, len(ids) / 2):
@@ -55,7 +55,7 @@ def infer_fields(column: Column) -> dict[str, Field]:
 
 
 def _words(name: str) -> str:
-    return "_".join(name.casefold().split())
+    return "_".join(re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold().split())
 
 
 def _mostly(column: Column, readings: list[Reading], present: np.ndarray) -> np.ndarray | None:

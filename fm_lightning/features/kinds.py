@@ -1,6 +1,7 @@
 """The kinds of field by name, and fields as a config writes them."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 from fm_lightning.errors import InputError, require, suggest
@@ -14,7 +15,7 @@ KINDS: dict[str, type[Field]] = {
     for each in (Categorical, Hashed, Bucketed, Number, List, Hour, Weekday, Day, Cross)
 }
 
-Spec = str | dict[str, str | int | bool | list[str] | None]
+Spec = str | dict[str, str | int | float | bool | list[str] | None]
 """A kind, or a mapping with `kind` and its settings. `column` is the field's name by default."""
 
 
@@ -43,8 +44,12 @@ def _from_settings(name: str, settings: dict[str, Any]) -> Field:
     return KINDS[kind](**settings)
 
 
-def to_spec(name: str, field: Field) -> Spec:
-    """The shortest spec that gives this field."""
+def to_specs(fields: Mapping[str, Field]) -> dict[str, Spec]:
+    """The shortest specs that give these fields."""
+    return {name: _to_spec(name, field) for name, field in fields.items()}
+
+
+def _to_spec(name: str, field: Field) -> Spec:
     settings = {
         each.name: getattr(field, each.name)
         for each in dataclasses.fields(field)

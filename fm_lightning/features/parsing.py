@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from fm_lightning.features.records import Column
 
-BLANKS = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none"])
+BLANKS = pa.array(["", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none"])
 CAPITAL_TRUTHS = pa.array(["True", "TRUE", "False", "FALSE"])
 NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 
@@ -21,7 +21,7 @@ def as_ids(values: pa.Array) -> pa.Array:
     """Values as text that is the same in a CSV, a Parquet file and a frame.
 
     "007" stays apart from "7", but "7.0" does not: one blank makes pandas hold and write
-    integer ids as floats. A missing value is the empty text.
+    integer ids as floats. A decimal comma becomes a point. A missing value is the empty text.
     """
     text = values.cast(pa.string())
     if pa.types.is_floating(values.type):
@@ -31,10 +31,16 @@ def as_ids(values: pa.Array) -> pa.Array:
     text = pc.utf8_trim_whitespace(text.fill_null(""))
     if not pc.all(pc.string_is_ascii(text)).as_py():
         text = pc.utf8_normalize(text, "NFC")
-    if pc.any(pc.or_(pc.ends_with(text, ".0"), pc.ends_with(text, ",0"))).as_py():
-        text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0$", r"\1")
+    if _has_marks(text):
+        text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]00?$", r"\1")
+        text = pc.replace_substring_regex(text, r"^(-?\d+),(\d\d?)$", r"\1.\2")
     truth = pc.is_in(text, CAPITAL_TRUTHS)
     return pc.if_else(truth, pc.ascii_lower(text), text) if truth.true_count else text
+
+
+def _has_marks(text: pa.Array) -> bool:
+    """A quick look for a point or a comma, which spares most ids the regular expressions."""
+    return bool((np.frombuffer(text.buffers()[2] or b"", np.uint8) | 2 == ord(".")).any())
 
 
 def as_numbers(column: Column) -> np.ndarray:

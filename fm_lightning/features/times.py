@@ -1,11 +1,13 @@
 """Times however a file spells them, and the fields for their parts. All are in UTC."""
 
+import re
 import warnings
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fm_lightning.errors import InputError
 from fm_lightning.features.categories import Categorical
@@ -44,6 +46,8 @@ def time_readings(column: Column, date_format: str | None = None) -> list[Readin
     readings = [_read(text, stated)] if stated else []
     if readings and not readings[0][1].any():
         return readings
+    if compact := _compact(text):
+        return [compact]
     numbers, failed = number_readings(column)[0]
     if failed.sum() <= len(failed) // 2:
         return [*readings, _from_epoch(numbers, failed)]
@@ -53,6 +57,15 @@ def time_readings(column: Column, date_format: str | None = None) -> list[Readin
     return [*readings, iso, *(_read(text, each) for each in _likely_formats(text))]
 
 
+def _compact(text: pa.Array) -> Reading | None:
+    """Digits that are all dates, such as 2024020620, are not epoch times of the 2030s."""
+    if pc.all(pc.match_substring_regex(text, r"^(19|20)\d\d[01]\d[0-3]\d(\d\d){0,3}$")).as_py():
+        digits = pc.max(pc.binary_length(text)).as_py()
+        reading = _read(text, "%Y%m%d%H%M%S"[: digits - 2])
+        return None if reading[1].any() else reading
+    return None
+
+
 def _from_epoch(numbers: np.ndarray, failed: np.ndarray) -> Reading:
     seconds = np.full(len(numbers), np.nan)
     for unit in (1, 1e3, 1e6, 1e9):
@@ -60,6 +73,18 @@ def _from_epoch(numbers: np.ndarray, failed: np.ndarray) -> Reading:
             (numbers >= EARLIEST * unit) & (numbers < LATEST * unit), numbers / unit, seconds
         )
     return seconds, failed | (np.isnan(seconds) & ~np.isnan(numbers))
+
+
+def evident_format(column: Column) -> str | None:
+    """The format, if it is stated or the dates show it. It then settles later files' dates too."""
+    stated = column.records.spelling.date_format
+    if stated or column.values.type != pa.string():
+        return stated
+    text = without_blanks(column.values)
+    if not _read(text, "ISO8601")[1].any():
+        return None
+    fitting = [each for each in _likely_formats(text) if not _read(text, each)[1].any()]
+    return fitting[0] if len(fitting) == 1 and re.match("%[dm]", fitting[0]) else None
 
 
 def _likely_formats(text: pa.Array) -> list[str]:

@@ -40,7 +40,9 @@ class Predictor:
         if name not in known:
             raise InputError(f"{path} holds a {name}. Import that class before loading it.")
         with torch.random.fork_rng([]):  # The start values are thrown away.
-            model = known[name](**checkpoint["hyper_parameters"] | {"backend": "auto"})
+            model = known[name](
+                **{k: v for k, v in checkpoint["hyper_parameters"].items() if k != "backend"}
+            )
             model.on_load_checkpoint(checkpoint)
         model.load_state_dict(checkpoint["state_dict"])
         return cls(model)
@@ -53,7 +55,7 @@ class Predictor:
     def predict(
         self, rows: Source, *, decimal: str | None = None, date_format: str | None = None
     ) -> np.ndarray:
-        """Each row's chance of a click, for a DataFrame, a file or a glob."""
+        """Each row's chance of a click, or its number, from a DataFrame, a file or a glob."""
         scored = self._score(self._open(rows, []), [], Spelling(decimal, date_format))
         return np.concatenate([np.zeros(0), *(table["score"] for table in scored)])
 
@@ -112,6 +114,6 @@ class Predictor:
     def _score_chunk(self, records: Records) -> tuple[np.ndarray, list[tuple[int, int]]]:
         model = self.model.eval()
         rows = model.encoder.encode(records)
-        logits = [model(batch.to(model.device)).cpu() for batch in Loader(rows, EVALUATION_BATCH)]
+        outputs = [model(batch.to(model.device)).cpu() for batch in Loader(rows, EVALUATION_BATCH)]
         unknown = model.encoder.count_unknown(rows)
-        return torch.cat(logits).double().sigmoid().numpy(), list(unknown.values())
+        return model.link.score(torch.cat(outputs)).numpy(), list(unknown.values())

@@ -21,7 +21,7 @@ def kernel(*, parallel: bool) -> Callable[[Any], Any]:
 
     def compile_lazily(function: Any) -> Any:
         function.__qualname__ += f"_{_SOURCES:08x}"
-        return numba.njit(error_model="numpy", parallel=parallel, cache=True)(function)
+        return numba.njit(error_model="numpy", parallel=parallel, cache=True, nogil=True)(function)
 
     return compile_lazily
 

@@ -19,15 +19,16 @@ def train(
     values: Any,
     labels: np.ndarray,
     weights: np.ndarray,
+    logistic: bool,
     table: Weights,
     adagrad: Adagrad,
     share: Share,
     totals: np.ndarray,
-    logits: np.ndarray,
+    outputs: np.ndarray,
 ) -> float:
-    """Take a step on each `batch_size` rows, fill `logits`, and return the mean penalty.
+    """Take a step on each `batch_size` rows, fill `outputs`, and return the mean penalty.
 
-    A short last batch counts for its share of a full one, as in `Model.learn`.
+    A short last batch counts for its share of a full one, as in `GradientModel.learn`.
     """
     sums = np.empty((4, batch_size), np.float32)
     penalty = 0.0
@@ -42,8 +43,10 @@ def train(
             weights[start:stop].sum(), float32(1e-38)
         )
         for row in range(stop - start):
-            logit = logits[start + row] = sums[0, row] + sums[1, row]
-            error = float32(1) / (float32(1) + np.exp(-logit)) - labels[start + row]
+            raw = outputs[start + row] = sums[0, row] + sums[1, row]
+            error = (float32(1) / (float32(1) + np.exp(-raw)) if logistic else raw) - labels[
+                start + row
+            ]
             slopes[2, row] = weights[start + row] * scale
             slopes[0, row] = slopes[1, row] = slopes[2, row] * error
         charged = update(zero, some, their, slopes, totals, None, table, adagrad, share)

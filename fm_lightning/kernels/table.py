@@ -14,6 +14,7 @@ from fm_lightning.kernels.compiling import match_threads
 from fm_lightning.kernels.lookup import look_up
 from fm_lightning.kernels.update import GAP, update
 from fm_lightning.kernels.vectors import Zero
+from fm_lightning.nn.link import Link
 from fm_lightning.nn.table import EPSILON, EmbeddingTable, Lookup
 
 
@@ -49,17 +50,18 @@ class KernelTable(EmbeddingTable):
         return None
 
     def train_fm(
-        self, batch: Batch, batch_size: int, squares: Sequence[Tensor], rate: float
+        self, batch: Batch, link: Link, batch_size: int, squares: Sequence[Tensor], rate: float
     ) -> tuple[Tensor, Tensor]:
-        """Take a plain FM's step on each `batch_size` rows. Return the logits and the penalty."""
+        """Take a plain FM's step on each `batch_size` rows. Return raw outputs and penalty."""
         weights = torch.ones_like(batch.labels) if batch.weights is None else batch.weights
-        logits = torch.empty_like(batch.labels)
+        raw = torch.empty_like(batch.labels)
         penalty = fm.train(
-            self._zero(), batch_size, *self._slots(batch), batch.labels.numpy(), weights.numpy(),
+            self._zero(), batch_size, *self._slots(batch), link.targets(batch.labels).numpy(),
+            weights.numpy(), not link.regression,
             self._weights(), self._adagrad(squares, rate), self._share(batch, batch_size),
-            self._vectors(batch_size), logits.numpy(),
+            self._vectors(batch_size), raw.numpy(),
         )  # fmt: skip
-        return logits, torch.tensor(penalty)
+        return raw, torch.tensor(penalty)
 
     # Rank 0 runs as rank 1 with no field that has vectors, since LLVM has no empty vector.
 

@@ -6,27 +6,28 @@ from torch import Tensor
 
 from fm_lightning.batch import Batch
 from fm_lightning.models import loop
-from fm_lightning.models.base import Backend, Model
+from fm_lightning.models.base import Backend
+from fm_lightning.models.descent import GradientModel
 from fm_lightning.nn.table import Lookup
 
 
-class FM(Model):
+class FM(GradientModel):
     """A Factorization Machine: logit = b + Σ w_i x_i + Σ_{i<j} <v_i, v_j> x_i x_j.
 
     Args:
         rank: The length of a feature's vector. 0 is logistic regression.
-        learning_rate: Adagrad's rate.
-        l2_linear: The penalty on Σ w_i², over all features.
-        l2_factors: The penalty on Σ ‖v_i‖², over all features.
+        learning_rate: Adagrad's rate, for the table. By default it is chosen on validation rows.
+        l2_linear: The penalty on Σ w_i², over all features. Chosen likewise.
+        l2_factors: The penalty on Σ ‖v_i‖², over all features. Chosen likewise.
         backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
     def __init__(
         self,
         rank: int = 16,
-        learning_rate: float = 0.05,
-        l2_linear: float = 1e-5,
-        l2_factors: float = 1e-4,
+        learning_rate: float | None = None,
+        l2_linear: float | None = None,
+        l2_factors: float | None = None,
         backend: Backend = "auto",
     ) -> None:
         super().__init__(rank, learning_rate, l2_linear, l2_factors, backend)
@@ -50,6 +51,6 @@ class FM(Model):
         size = self.data.batch_size
         table: Any = self.table
         optimizer: Any = self.trainer.optimizers[0]
-        logits, penalty = table.train_fm(batch, size, *optimizer.adagrad())
-        loop.add_steps(self.trainer, (len(logits) - 1) // size)
-        return None, logits, penalty
+        raw, penalty = table.train_fm(batch, self.link, size, *optimizer.adagrad())
+        loop.add_steps(self.trainer, (len(raw) - 1) // size)
+        return None, raw, penalty

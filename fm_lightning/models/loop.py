@@ -72,11 +72,13 @@ def rewind(checkpoint: dict[str, Any], epoch: int, batches: int, begun: bool) ->
 
 
 def silence_false_alarms() -> None:
-    """These warn of trouble that the Cursor, the Reporter and the kernels rule out."""
+    """These warn of trouble that is ruled out here, or that no user can act on."""
     for message in (
         "You're resuming from a checkpoint that ended before the epoch ended",
         r"The number of training batches \(\d+\) is smaller than the logging interval",
         "`training_step` returned `None`",
+        "Total length of `list` across ranks is zero",  # A model that trains on validation rows.
+        r".*isinstance\(treespec, LeafSpec\)",  # Between Lightning and PyTorch.
         r"It is recommended to use `self.log\(.*sync_dist=True",  # The Metrics have synced.
     ):
         warnings.filterwarnings("ignore", message)

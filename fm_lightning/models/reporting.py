@@ -7,63 +7,66 @@ import torch
 from lightning import LightningModule
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from fm_lightning.batch import Batch
-from fm_lightning.errors import InputError
+from fm_lightning.errors import DivergedError, InputError
 from fm_lightning.models import loop
 from fm_lightning.models.plots import draw_plots
-from fm_lightning.nn.metrics import BinaryMetrics, GroupAUROC
+from fm_lightning.nn.link import Link
+from fm_lightning.nn.metrics import GroupAUROC
 
 TEST_ONLY = ("normalized_entropy", "calibration")
-
-Seen = tuple[Tensor, Tensor, Tensor | None, Tensor]
+DIVERGED = 1e3
+"""No model that is learning has a loss this high, on logits or on standardized numbers."""
 
 
 class Reporter(nn.Module):
-    """Gathers metrics, and logs them against the number of optimizer steps.
+    """Gathers metrics, and logs them against the number of optimizer steps."""
 
-    A training figure is the mean since the one before. The intervals are as near to
-    `log_every_n_steps` as divides an epoch evenly.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, link: Link) -> None:
         super().__init__()
-        self.trained = BinaryMetrics()
-        self.held_out = BinaryMetrics()
+        self.link = link
+        self.trained, self.held_out, self.guessed = (link.metrics() for _ in range(3))
         self.grouped = GroupAUROC()
-        self.positive_rate = math.nan
-        """Of the rows that were last evaluated."""
-        self._seen: list[Seen] = []
+        self.constant: dict[str, float] = {}
+        """The figures of a constant prediction, on the rows that were last evaluated."""
+        self._seen: list[tuple[Tensor, Tensor, Tensor | None, Tensor | None]] = []
 
-    def add(self, logits: Tensor, batch: Batch, penalty: Tensor) -> None:
+    def add(
+        self, raw: Tensor, labels: Tensor, weights: Tensor | None, penalty: Tensor | None
+    ) -> None:
         """Only noted for now: on one batch, a metric's update costs as much as a step."""
-        self._seen.append((logits, batch.labels, batch.weights, penalty * len(logits)))
+        self._seen.append((raw, labels, weights, None if penalty is None else penalty * len(raw)))
 
-    def report_training_if_due(self, model: LightningModule, batch_idx: int, steps: int) -> None:
-        """Call after each `training_step`, of an epoch that has this many optimizer steps."""
-        trainer = model.trainer
-        calls = int(trainer.num_training_batches)
-        reports = max(1, steps // max(1, trainer.log_every_n_steps))  # type: ignore[attr-defined]
-        due = (batch_idx + 1) * reports // calls > batch_idx * reports // calls
-        if not (due or trainer.global_step == trainer.max_steps):
-            return
-        (logits, labels, weights, penalties), self._seen = zip(*self._seen, strict=True), []
-        all_weights = None if weights[0] is None else torch.cat(weights)
-        self.trained.update(torch.cat(logits), torch.cat(labels), all_weights)
+    def report_training(self, model: LightningModule) -> None:
+        """The means since the last report. Clicks are on the log's own, down-sampled, scale."""
+        (raw, labels, weights, penalties), self._seen = zip(*self._seen, strict=True), []
+        outputs = self.link.output(torch.cat(raw)) if self.link.regression else torch.cat(raw)
+        self.trained.update(
+            outputs, torch.cat(labels), None if weights[0] is None else torch.cat(weights)
+        )
         figures, _ = _finish(self.trained)
-        penalty = torch.stack(penalties).sum() / sum(map(len, labels))
-        figures["l2"] = trainer.strategy.reduce(penalty, reduce_op="mean").item()
-        figures["loss"] = figures.get("bce", 0) + figures["l2"]
+        if not figures:
+            return
+        loss = figures["bce"] if "bce" in figures else (figures["rmse"] / self.link.scale) ** 2 / 2
+        if penalties[0] is not None:
+            penalty = torch.stack(penalties).sum() / len(outputs)
+            figures["l2"] = model.trainer.strategy.reduce(penalty, reduce_op="mean").item()
+        figures["loss"] = loss + figures.get("l2", 0)
         _log(model, "train", figures)
 
-    def add_held_out(self, logits: Tensor, batch: Batch) -> None:
-        self.held_out.update(logits, batch.labels, batch.weights)
-        if batch.groups is not None:
-            self.grouped.update(logits, batch.labels, batch.weights, batch.groups)
+    def add_held_out(self, outputs: Tensor, batch: Batch, constant: float | None) -> None:
+        self.held_out.update(outputs, batch.labels, batch.weights)
+        if constant is not None:
+            self.guessed.update(torch.full_like(outputs, constant), batch.labels, batch.weights)
+        if batch.groups is not None and constant is not None:
+            self.grouped.update(outputs, batch.labels, batch.weights, batch.groups)
 
     def report_held_out(self, model: LightningModule, stage: str) -> None:
-        figures, histogram = _finish(self.held_out, TEST_ONLY if stage == "test" else ())
-        self.positive_rate = (histogram[1].sum() / histogram.sum()).item()
+        figures, histogram = _finish(self.held_out, keep_all=stage == "test")
+        if self.guessed.update_called:
+            self.constant, _ = _finish(self.guessed)
         if self.grouped.update_called:
             auroc = self.grouped.compute().item()
             self.grouped.reset()
@@ -77,28 +80,26 @@ class Reporter(nn.Module):
         if not figures:
             raise InputError(f"The {rows} rows all have the weight 0.")
         _log(model, stage, figures)
-        if "auroc" not in figures:
+        if "bce" in figures and "auroc" not in figures:
             warnings.warn(f"The {rows} rows are all of one class: there is no AUROC.", stacklevel=1)
-        elif stage == "test" and model.trainer.is_global_zero:
+        if stage == "test" and histogram is not None and model.trainer.is_global_zero:
             for logger in model.loggers:
                 if isinstance(logger, TensorBoardLogger):
                     draw_plots(logger.experiment, histogram.cpu(), model.global_step)
 
 
-def _finish(metrics: BinaryMetrics, more: tuple[str, ...] = ()) -> tuple[dict[str, float], Tensor]:
-    """Those figures that the rows define, and the histogram."""
+def _finish(metrics: Metric, keep_all: bool = False) -> tuple[dict[str, float], Tensor | None]:
     computed = metrics.compute()
     metrics.reset()
-    classes = int(computed["histogram"].sum(1).count_nonzero())
-    names = [(), ("bce", "accuracy"), ("bce", "accuracy", "auroc", *more)][classes]
-    return {name: computed[name].item() for name in names}, computed["histogram"]
+    histogram = computed.pop("histogram", None)
+    return {k: v.item() for k, v in computed.items() if keep_all or k not in TEST_ONLY}, histogram
 
 
 def _log(model: LightningModule, stage: str, figures: dict[str, float]) -> None:
-    if not all(map(math.isfinite, figures.values())):
-        raise InputError(
-            f"Training diverged: the {stage} loss is not finite at step {model.global_step}. "
-            "Lower --model.learning_rate."
+    if not all(map(math.isfinite, figures.values())) or figures.get("loss", 0) > DIVERGED:
+        raise DivergedError(
+            f"Training diverged: the {stage} loss is huge, or not finite, at step "
+            f"{model.global_step}. Lower --model.learning_rate."
         )
     named = {f"{stage}/{name}": value for name, value in figures.items()}
     loop.log_at_global_step(model.trainer)

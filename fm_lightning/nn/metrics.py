@@ -1,4 +1,4 @@
-"""Metrics of a binary classifier, as torchmetrics Metrics."""
+"""What is measured, as torchmetrics Metrics that take row weights."""
 
 from functools import cache
 
@@ -39,16 +39,17 @@ class BinaryMetrics(Metric):
         self.histogram.view(-1).scatter_add_(0, bins.long(), weights.double())
 
     def compute(self) -> dict[str, Tensor]:
-        """The figures, and the `histogram` that they come from.
-
-        With rows of one class only, `auroc` is NaN and the two after it may be infinite.
-        """
+        """The figures that the rows define, and the `histogram` that they come from."""
         negatives, positives = self.histogram
         by_class = self.histogram.sum(1)
         total, beaten = by_class.sum(), negatives.cumsum(0) - negatives / 2
-        return {
-            "bce": self.loss / total,
-            "accuracy": (negatives[: BINS // 2].sum() + positives[BINS // 2 :].sum()) / total,
+        if not total:
+            return {}
+        right = negatives[: BINS // 2].sum() + positives[BINS // 2 :].sum()
+        figures = {"bce": self.loss / total, "accuracy": right / total}
+        if not by_class.all():
+            return figures
+        return figures | {
             "auroc": positives @ beaten / by_class.prod(),
             "normalized_entropy": self.loss / total / torch.special.entr(by_class / total).sum(),
             "calibration": (negatives + positives) @ bin_scores().to(total.device) / by_class[1],
@@ -93,3 +94,23 @@ class GroupAUROC(Metric):
         wins = group.bincount(positives * (negatives.cumsum(0) - earlier - negatives / 2))
         pairs, weight = all_negatives * all_positives, all_negatives + all_positives
         return (weight * wins / pairs)[pairs > 0].sum() / weight[pairs > 0].sum()
+
+
+class RegressionMetrics(Metric):
+    """RMSE and MAE, with row weights."""
+
+    full_state_update = False
+    sums: Tensor
+
+    def __init__(self) -> None:
+        super().__init__(compute_with_cache=False)
+        self.add_state("sums", torch.zeros(3, dtype=torch.float64), "sum")
+
+    def update(self, outputs: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        errors = (outputs.double() - labels).abs()
+        terms = torch.stack([torch.ones_like(errors), errors, errors.square()])
+        self.sums += (terms if weights is None else terms * weights).sum(1)
+
+    def compute(self) -> dict[str, Tensor]:
+        weight, absolute, squared = self.sums
+        return {"rmse": (squared / weight).sqrt(), "mae": absolute / weight} if weight else {}

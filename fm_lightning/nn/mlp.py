@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from fm_lightning.errors import require
+
 OFFSETS = 2**18
 
 
@@ -20,6 +22,8 @@ class MLP(nn.Module):
 
     def __init__(self, inputs: int, hidden: Sequence[int], dropout: float) -> None:
         super().__init__()
+        require(all(width > 0 for width in hidden), "--model.hidden", hidden, "positive widths")
+        require(0 <= dropout < 1, "--model.dropout", dropout, "at least 0 and below 1")
         widths = [inputs, *hidden]
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in neighbours(widths))
         self.output = nn.Linear(widths[-1], 1, bias=False)

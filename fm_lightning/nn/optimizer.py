@@ -37,10 +37,3 @@ class AdagradAdam(torch.optim.Adam):
         if self.param_groups[1]["params"]:
             super().step()  # It passes over the table, which has no gradients left.
         return loss
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restore the state but keep the learning rates, which belong to the model's settings."""
-        rates = [group["lr"] for group in self.param_groups]
-        super().load_state_dict(state_dict)
-        for group, rate in zip(self.param_groups, rates, strict=True):
-            group["lr"] = rate

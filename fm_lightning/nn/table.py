@@ -49,30 +49,27 @@ class EmbeddingTable(nn.Module):
         self,
         sizes: Sequence[int],
         rank: int,
-        *,
-        l2_linear: float = 0.0,
-        l2_factors: float = 0.0,
         linear_only: int = 0,
         with_fields: bool = False,
+        generator: torch.Generator | None = None,
     ) -> None:
         super().__init__()
-        features = sum(sizes)
-        self.sizes = list(sizes)
-        self.l2_linear, self.l2_factors = l2_linear, l2_factors
-        self.linear_only, self.with_fields = linear_only, with_fields
+        self.sizes, self.linear_only, self.with_fields = list(sizes), linear_only, with_fields
+        self.l2_linear = self.l2_factors = 0.0
         self.bias = nn.Parameter(torch.zeros(1))
-        self.linear = nn.Parameter(torch.zeros(features, 1))
-        self.factors = nn.Parameter(torch.empty(features, rank).normal_(std=START_SPREAD))
-        self.register_buffer("rarity", torch.zeros(features), persistent=False)
+        self.linear = nn.Parameter(torch.zeros(sum(sizes), 1))
+        factors = torch.empty(sum(sizes), rank).normal_(std=START_SPREAD, generator=generator)
+        self.factors = nn.Parameter(factors)
+        self.register_buffer("rarity", torch.zeros(sum(sizes)), persistent=False)
 
     def set_frequencies(self, frequencies: Tensor) -> None:
         """State how often each feature occurs in a training row, on average."""
         self.rarity.copy_(torch.where(frequencies > 0, 1 / frequencies, 0))
 
     @torch.no_grad()
-    def start_from(self, base_rate: float) -> None:
-        """Predict the base rate, and make the features that will never be trained neutral."""
-        self.bias.fill_(torch.tensor(base_rate).logit())
+    def start_from(self, constant: float) -> None:
+        """Predict a constant, and make the features that will never be trained neutral."""
+        self.bias.fill_(constant)
         self.factors[self.rarity == 0] = 0
         self.factors[: sum(self.sizes[: self.linear_only])] = 0
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
-from fm_lightning.data.module import DataModule
+from fm_lightning.data.module import DataModule, Task
 from fm_lightning.data.movielens.layouts import VARIANTS
 from fm_lightning.data.movielens.reading import read_ratings
 from fm_lightning.data.movielens.sources import provide
-from fm_lightning.data.splits import Split
+from fm_lightning.data.splits import TEST, Split
 from fm_lightning.errors import require
 from fm_lightning.features.categories import Categorical, List
 from fm_lightning.features.field import Field
@@ -29,6 +29,8 @@ class MovieLens(DataModule):
         context: Whether to add the film's genres and year, the rating's day and, in 100k and
             1m, the user's age, gender and occupation.
         threshold: A rating of this or more is positive.
+        task: `regression` predicts the rating itself.
+        fold: From 1 to 5, for 100k: test on GroupLens's u1.test, and so on.
         batch_size: Rows in a training step.
         split: Which rows are held out: `random` ones, the latest by `time`, whole users
             (`group`), or the file's `tail`.
@@ -40,12 +42,18 @@ class MovieLens(DataModule):
         variant: Literal["100k", "1m", "latest-small", "25m", "32m"] = "100k",
         context: bool = False,
         threshold: float = 3,
+        task: Task = "binary",
+        fold: int | None = None,
         batch_size: int = 1024,
         split: Split = "random",
     ) -> None:
         super().__init__(batch_size, split, {"time": "timestamp", "group": "user"}.get(split))
         require(variant in VARIANTS, "--data.variant", variant, f"one of {', '.join(VARIANTS)}")
         require(0.5 < threshold <= 5, "--data.threshold", threshold, "above 0.5 and at most 5")
+        require(task in get_args(Task), "--data.task", task, "binary or regression")
+        folds = (None, *range(1, 6)) if variant == "100k" else (None,)
+        require(fold in folds, "--data.fold", fold, "from 1 to 5, and is only for 100k")
+        self.task, self.fold = task, fold
         self.folder = Path(root).expanduser() / f"ml-{variant}"
         self.variant, self.context, self.threshold = variant, context, threshold
 
@@ -61,15 +69,23 @@ class MovieLens(DataModule):
     def read(self) -> Iterator[Records]:
         return read_ratings(VARIANTS[self.variant], self.folder, self.context)
 
+    def given_parts(self) -> dict[int, slice]:
+        """GroupLens's folds are the fifths of the ratings file."""
+        fifth = sum(map(len, self.chunks)) // 5
+        return {TEST: slice((self.fold - 1) * fifth, self.fold * fifth)} if self.fold else {}
+
     def target_settings(self) -> float:
         return self.threshold
 
-    def targets(self, records: Records, part: int) -> dict[str, np.ndarray]:
+    def targets(self, records: Records, parts: np.ndarray) -> dict[str, np.ndarray]:
         column = records["rating"]
         stars = as_numbers(column)
         if (bad := ~((stars >= 0.5) & (stars <= 5))).any():
             column.refuse(bad, "which is not a rating from 0.5 to 5.")
-        return {"labels": (stars >= self.threshold)[column.codes]}
+        stars = stars[column.codes]
+        if self.task == "regression":
+            return {"labels": stars}
+        return {"labels": stars >= self.threshold, "grades": stars}
 
     def choose_fields(self, sample: Records) -> dict[str, Field]:
         fields: dict[str, Field] = {

@@ -1,0 +1,142 @@
+"""Encoded rows as the sampler wants them: in blocks, and with any history fields."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from fm_lightning.batch import Rows
+from fm_lightning.kernels.gibbs import Block
+
+
+class Part(NamedTuple):
+    """One field of all rows, or several merged."""
+
+    entities: np.ndarray
+    """For each row, which combination of values it has."""
+    features: sparse.csr_array
+    """(combinations, table rows)."""
+    values: np.ndarray | None = None
+
+
+class Design:
+    """The sampler has a column for each feature that occurs, and for each item of a history.
+
+    Args:
+        sizes: Each field's number of features.
+        history: Pairs of fields. Each feature of the first also gets the features of the second
+            that it occurs with, each with the value 1/√n.
+    """
+
+    def __init__(
+        self, some_rows: Sequence[Rows], sizes: Sequence[int], history: Sequence[tuple[int, int]]
+    ) -> None:
+        def joined(name: str) -> np.ndarray:
+            parts = [getattr(rows, name) for rows in some_rows]
+            return np.concatenate(
+                [
+                    np.ones(len(r), "f") if p is None else p
+                    for r, p in zip(some_rows, parts, strict=True)
+                ]
+            )
+
+        self.labels, self.weights, self.grades = map(joined, ("labels", "weights", "grades"))
+        offsets = np.cumsum([0, *sizes])
+        fields = list(_fields(some_rows, offsets[-1]))
+        self.counts: np.ndarray = reduce(
+            np.add, (part.features.T @ np.bincount(part.entities, self.weights) for part in fields)
+        )
+        """For each feature, about the weight of the rows that have it."""
+
+        # A field has a mean if each row has exactly one of its features, with the value 1.
+        singles = some_rows[0].indices.shape[1]
+        plain = np.array([at < singles and part.values is None for at, part in enumerate(fields)])
+        shares = self.counts * plain.repeat(sizes) / self.weights.sum()
+        self.sizes = sizes
+        self.averaging = sparse.csr_array(
+            (shares, np.arange(len(shares)), offsets), dtype=np.float32
+        )
+        """(fields, table rows)."""
+
+        # All unseen features of a field share one column, which only the prior decides.
+        seen = reduce(np.add, (abs(part.features).sum(0) for part in fields)) > 0
+        groups = [_own_columns(seen, offsets[f], offsets[f + 1]) for f in range(len(sizes))]
+        groups += [_history(fields[owner], fields[other]) for owner, other in history]
+        self.expansion = sparse.hstack(groups, "csr", np.float32)
+        """(table rows, columns): what each feature stands for."""
+        self.squared = self.expansion.power(2)
+        self.group_sizes = np.array([group.shape[1] for group in groups])
+        """Each field, and each history, has its own run of columns and its own prior."""
+
+        parts = _merged(fields)
+        self.blocks = [self._block(part) for part in parts]
+        self.values = [part.values for part in parts]
+        """For each block, None; or the values of a plain number, which is a block by itself."""
+
+    def _block(self, part: Part) -> Block:
+        matrix = (part.features @ self.expansion).tocsc()
+        columns = np.flatnonzero(np.diff(matrix.indptr))
+        matrix = matrix[:, columns]
+        weights = np.bincount(part.entities, self.weights).astype(np.float32)
+        return Block(
+            part.entities.astype(np.uint32), weights, columns.astype(np.uint32),
+            matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data.astype(np.float32),
+        )  # fmt: skip
+
+
+def _fields(some_rows: Sequence[Rows], features: int) -> Iterator[Part]:
+    for slot in range(some_rows[0].indices.shape[1]):
+        indices = np.concatenate([rows.indices[:, slot] for rows in some_rows])
+        distinct, entities = np.unique(indices, return_inverse=True)
+        ones = np.ones(len(distinct)), distinct, np.arange(len(distinct) + 1)
+        values = [rows.values[:, slot] for rows in some_rows if rows.values is not None]
+        scaled = np.concatenate(values) if any((each != 1).any() for each in values) else None
+        yield Part(entities, sparse.csr_array(ones, (len(distinct), features)), scaled)
+    for lists in zip(*(rows.lists for rows in some_rows), strict=True):
+        matrices = []
+        for each in lists:
+            lengths = each.lengths.numpy()
+            starts = np.append(0, lengths.cumsum())
+            items = np.arange(starts[-1]) + (each.starts.numpy() - starts[:-1]).repeat(lengths)
+            parts = each.values.numpy().repeat(lengths), each.indices.numpy()[items], starts
+            matrices.append(sparse.csr_array(parts, (len(lengths), features)))
+        matrix = sparse.vstack(matrices, "csr")
+        matrix.sum_duplicates()
+        signatures = matrix @ np.random.default_rng(0).random(features)
+        _, first, entities = np.unique(signatures, return_index=True, return_inverse=True)
+        yield Part(entities, matrix[first])
+
+
+def _own_columns(seen: np.ndarray, start: int, stop: int) -> sparse.csr_array:
+    mine = seen[start:stop]
+    columns = np.where(mine, mine.cumsum() - 1, mine.sum())
+    shape = len(seen), columns.max() + 1
+    return sparse.csr_array((np.ones(len(mine)), (np.arange(start, stop), columns)), shape)
+
+
+def _history(owner: Part, other: Part) -> sparse.csr_array:
+    met = sparse.csr_array((np.ones(len(owner.entities)), (owner.entities, other.entities)))
+    met = (owner.features.T @ met @ other.features > 0).astype(float).tocsc()
+    met = met[:, np.diff(met.indptr) > 0]
+    return sparse.diags_array(met.sum(1).clip(min=1) ** -0.5) @ met
+
+
+def _merged(fields: list[Part]) -> list[Part]:
+    """Put a field in a block where that adds few combinations, as a user's age does."""
+    blocks: list[Part] = []
+    for field in sorted(fields, key=lambda part: -part.features.shape[0]):
+        plain = [at for at, block in enumerate(blocks) if block.values is None is field.values]
+        for at in dict.fromkeys(plain[:3] + plain[-1:]):
+            block, width = blocks[at], field.features.shape[0]
+            pairs, entities = np.unique(
+                block.entities * width + field.entities, return_inverse=True
+            )
+            if len(pairs) <= max(1.25 * block.features.shape[0], len(entities) / 200):
+                features = block.features[pairs // width] + field.features[pairs % width]
+                blocks[at] = Part(entities, features)
+                break
+        else:
+            blocks.append(field)
+    return blocks

@@ -1,0 +1,81 @@
+"""Many samples as one FM.
+
+The mean of their predictions is itself an FM, with the samples' vectors side by side. Truncated
+SVDs along the way keep that matrix narrow.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fm_lightning.bayes.chain import Sample
+
+SPARE = 32
+"""Dimensions kept beyond the final rank, which later samples may yet promote."""
+WATCHED_ROWS = 10_000
+
+
+class Posterior:
+    """Running sums over samples.
+
+    Args:
+        counts: How much each feature matters to the truncation.
+        rank: That of the folded FM.
+    """
+
+    def __init__(self, counts: np.ndarray, rank: int) -> None:
+        self.importance, self.rank = torch.from_numpy(counts).float().sqrt()[:, None], rank
+        self.clear()
+
+    def clear(self) -> None:
+        self.samples, self.bias = 0, 0.0
+        self.linear = torch.zeros(len(self.importance), dtype=torch.float64)
+        self.factors = torch.zeros(len(self.importance), 0)
+        self.watched = torch.zeros(2, 1, dtype=torch.float64)
+        """For some rows, the sums of their predictions and of their chances under a probit link."""
+
+    def add(self, samples: Sequence[Sample]) -> None:
+        """One from each chain. The first chain's is the one that gives chances."""
+        for sample in samples:
+            self.samples += 1
+            self.bias += float(sample.bias)
+            self.linear += torch.from_numpy(sample.linear)
+            self.factors = torch.cat([self.factors, torch.from_numpy(sample.factors)], 1)
+        if self.factors.shape[1] > 2 * (self.rank + SPARE):
+            self.factors = self._truncated(self.rank + SPARE)
+        stride = len(samples[0].predictions) // WATCHED_ROWS + 1
+        some = torch.from_numpy(np.stack([each.predictions[::stride] for each in samples]))
+        chances = len(samples) * torch.special.ndtr(some[0])
+        self.watched = self.watched + torch.stack([some.sum(0), chances])
+
+    def _truncated(self, rank: int) -> Tensor:
+        weighted = self.factors * self.importance
+        _, directions = torch.linalg.eigh((weighted.T @ weighted).double())
+        return self.factors @ directions[:, max(0, len(directions) - rank) :].flip(1).float()
+
+    def fold(self, probit: bool) -> tuple[float, Tensor, Tensor]:
+        """The mean's bias, weights and factors. A probit becomes the logit that fits it best."""
+        scale, shift = self._as_logit() if probit else (1.0, 0.0)
+        scale /= self.samples
+        factors = self._truncated(self.rank) * scale**0.5
+        padded = torch.nn.functional.pad(factors, (0, self.rank - factors.shape[1]))
+        return self.bias * scale + shift, self.linear * scale, padded
+
+    def _as_logit(self) -> tuple[float, float]:
+        """Fitted to the posterior's own chances. The labels would overstate the scale."""
+        predictions, chances = self.watched / self.samples
+        inputs = torch.stack([predictions, torch.ones_like(predictions)], 1)
+        start = line = inputs.new_tensor([1.7, 0])
+        for _ in range(6):  # Newton's method, held near the textbook line by a little ridge.
+            fitted = (inputs @ line).sigmoid()
+            curvature = inputs.T @ (inputs * (fitted * (1 - fitted))[:, None]) + torch.eye(2)
+            line = line - torch.linalg.solve(
+                curvature, inputs.T @ (fitted - chances) + line - start
+            )
+        return line[0].item(), line[1].item()
+
+    def state(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("importance", "rank")}

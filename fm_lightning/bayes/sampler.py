@@ -1,0 +1,80 @@
+"""The chain and its running posterior together, in the terms of the rest of the package."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fm_lightning.batch import Rows
+from fm_lightning.bayes.chain import Chain
+from fm_lightning.bayes.design import Design
+from fm_lightning.bayes.posterior import Posterior
+from fm_lightning.errors import InputError
+from fm_lightning.nn.link import Link
+from fm_lightning.nn.table import EmbeddingTable
+from fm_lightning.threads import in_parallel
+
+PROBIT_TO_LOGIT = 1.7
+GRADES_SPREAD = 1.3
+
+
+class Sampler:
+    def __init__(
+        self,
+        rows: Sequence[Rows],
+        sizes: Sequence[int],
+        history: Sequence[tuple[int, int]],
+        link: Link,
+        ranks: tuple[int, int],
+        prior: float,
+        graded: bool,
+        seed: int,
+    ) -> None:
+        """The ranks are each sample's and the folded model's.
+
+        With `graded`, a second chain learns the rows' grades, and both go into the posterior.
+        """
+        design = Design(rows, sizes, history)
+        self.probit = not link.regression
+        self.labels_and_weights = torch.from_numpy(design.labels), torch.from_numpy(design.weights)
+        targets = link.targets(self.labels_and_weights[0]).numpy()
+        self.chains = [Chain(design, targets, self.probit, ranks[0], prior, seed)]
+        if graded:
+            # On the probit's scale, where the noise has variance 1 and is most of the whole.
+            grades = GRADES_SPREAD * (design.grades - design.grades.mean()) / design.grades.std()
+            self.chains.append(Chain(design, grades, False, ranks[0], prior, seed + 1))
+        self.posterior = Posterior(design.counts, ranks[1])
+
+    @property
+    def sweeps(self) -> int:
+        return self.chains[0].sweeps
+
+    def sweep(self, forget: bool) -> Tensor:
+        """Draw a sample, and return its raw outputs. `forget` drops all samples before it."""
+        if forget:
+            self.posterior.clear()
+        samples = in_parallel(Chain.sweep, self.chains)
+        self.posterior.add(samples)
+        return torch.from_numpy(samples[0].predictions) * (PROBIT_TO_LOGIT if self.probit else 1)
+
+    @torch.no_grad()
+    def fold_into(self, table: EmbeddingTable) -> None:
+        bias, table.linear[:, 0], table.factors[:] = self.posterior.fold(self.probit)
+        table.bias.fill_(bias)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "sweeps": self.sweeps,
+            "parameters": torch.from_numpy(np.stack([each.parameters for each in self.chains])),
+            "biases": [float(each.bias) for each in self.chains],
+            "posterior": self.posterior.state(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if state["parameters"].shape != (len(self.chains), *self.chains[0].parameters.shape):
+            raise InputError("The checkpoint cannot be resumed with another rank or history.")
+        for chain, *own in zip(self.chains, state["parameters"], state["biases"], strict=True):
+            chain.parameters[:], chain.bias, chain.sweeps = own[0].numpy(), own[1], state["sweeps"]
+        vars(self.posterior).update(state["posterior"])

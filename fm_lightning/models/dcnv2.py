@@ -1,0 +1,58 @@
+"""DCN V2 (Wang, Shivanna, Cheng, Jain, Lin, Hong and Chi 2021), in its parallel form."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from torch import Tensor
+
+from fm_lightning.errors import require
+from fm_lightning.models.base import Backend, Space
+from fm_lightning.models.descent import MLP_SPACE, GradientModel
+from fm_lightning.nn.interactions import CrossNetwork
+from fm_lightning.nn.mlp import MLP
+from fm_lightning.nn.table import Lookup
+
+
+class DCNv2(GradientModel):
+    """The linear part, plus a cross network and an MLP over the fields' vectors.
+
+    Args:
+        rank: The length of a feature's vector.
+        learning_rate: Adagrad's rate, for the table. By default it is chosen on validation rows.
+        l2_linear: The penalty on Σ w_i², over all features. Chosen likewise.
+        l2_factors: The penalty on Σ ‖v_i‖², over all features. Chosen likewise.
+        cross_layers: Each one raises the degree of the interactions by one.
+        hidden: The widths of the MLP's layers.
+        dropout: The share of each layer's outputs that training drops.
+        dense_learning_rate: Adam's rate, for the dense layers.
+        backend: `auto` is the Numba kernels for the table on a CPU, and PyTorch elsewhere.
+    """
+
+    needs_fields = True
+    search_space: ClassVar[Space] = (
+        GradientModel.search_space | MLP_SPACE | {"cross_layers": [1, 2, 3]}
+    )
+
+    def __init__(
+        self,
+        rank: int = 16,
+        learning_rate: float | None = None,
+        l2_linear: float | None = None,
+        l2_factors: float | None = None,
+        cross_layers: int = 2,
+        hidden: Sequence[int] = (64, 64),
+        dropout: float = 0.0,
+        dense_learning_rate: float = 1e-3,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__(rank, learning_rate, l2_linear, l2_factors, backend, dense_learning_rate)
+        self.save_hyperparameters()
+        require(cross_layers >= 1, "--model.cross_layers", cross_layers, "at least 1")
+        self.cross_layers, self.hidden, self.dropout = cross_layers, hidden, dropout
+
+    def build_layers(self, fields: int) -> None:
+        self.cross = CrossNetwork(fields * self.rank, self.cross_layers)
+        self.mlp = MLP(fields * self.rank, self.hidden, self.dropout)
+
+    def interact(self, lookup: Lookup) -> Tensor:
+        return self.cross(lookup.fields) + self.mlp(lookup.fields)
