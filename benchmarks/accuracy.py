@@ -11,7 +11,6 @@ import json
 import os
 import sys
 from pathlib import Path
-from statistics import median
 
 import pyarrow.parquet
 from harness import HERE, WORK, header, ours, peer, row, spread
@@ -47,12 +46,26 @@ def report(data, model, run, *words):
         results = run(*words)
         first, second = ("rmse", "mae") if "rmse" in results[0] else ("auroc", "bce")
         figures = (spread([each[name] for each in results], "{:.4f}") for name in (first, second))
-        row(data, model, *figures, f"{median(each['seconds'] for each in results):.1f}")
+        row(data, model, *figures)
 
 
 def with_our_features(name, kind, settings, history="{}"):
     ours("hand_over_table", WORK, kind, json.dumps(settings, default=str), history)
     return peer(name, WORK, SEEDS)
+
+
+def tuned(*options):
+    """With the settings that 30 trials of `tune` find."""
+    ours(
+        "watched",
+        "tune",
+        *options,
+        "--trainer.default_root_dir",
+        WORK / "runs",
+        "--output",
+        WORK / "tuned.yaml",
+    )
+    return ours("measure", WORK, SEEDS, "--config", WORK / "tuned.yaml")
 
 
 def config(name):
@@ -63,7 +76,7 @@ if __name__ == "__main__":
     WORK.mkdir(exist_ok=True)
     pyarrow.parquet.write_table(interacting_table(), GENERATED)
     measure = "measure", WORK, SEEDS
-    header("Data", "Model", "Test AUROC", "Log loss", "Seconds")
+    header("Data", "Model", "Test AUROC", "Log loss")
     for data, (kind, settings) in DATA.items():
         if not settings.get("path", HERE).exists():
             continue
@@ -74,11 +87,17 @@ if __name__ == "__main__":
             report(data, f"{name}.yaml", ours, *measure, *config(name), *options)
         for model, name in PEERS.items():
             report(data, model, with_our_features, name, kind, settings)
+        if data == "Generated pairs":
+            report(data, "FM after `tune`", tuned, "--model", "FM", "--data", kind, *options)
         if data == "MovieLens, context":
             chosen = "--model", "BayesianFM", "--model.history", HISTORY, "--data", kind, *options
             report(data, "BayesianFM, history", ours, *measure, *chosen)
             report(data, "myFM, history", with_our_features, "myfm_gibbs", kind, settings, HISTORY)
-    header("Data", "Model", "Test RMSE", "MAE", "Seconds")
+    options = f"--data.root={FOLDER}", "--data.split=time", "--data=MovieLens"
+    for context in ("ids", "context"):
+        chosen = "--model=FM", *options[::-1], f"--data.context={str(context == 'context').lower()}"
+        report(f"MovieLens, {context}, split by time", "FM", ours, *measure, *chosen)
+    header("Data", "Model", "Test RMSE", "MAE")
     options = f"--data.root={FOLDER}", "--data.task=regression", "--data.fold=1"
     report(
         "MovieLens, fold 1",

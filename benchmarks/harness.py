@@ -12,7 +12,7 @@ HERE = Path(__file__).parent
 WORK = HERE / "work"
 CACHE = WORK / "cache"
 PEERS_PYTHON = os.environ.get("PEERS_PYTHON", str(HERE.parent / ".venv-peers/bin/python"))
-THREADS = "2"
+THREADS = os.environ.get("THREADS", "2")
 
 
 def environment():

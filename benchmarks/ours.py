@@ -8,6 +8,7 @@ import pickle
 import sys
 import threading
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,10 @@ from lightning import Callback, Trainer
 from scipy import sparse
 
 import fm_lightning
-from fm_lightning import FM, Criteo, Predictor, Table
+from fm_lightning import FM, Criteo, DeepFM, Predictor, Table
 from fm_lightning.bayes.design import Design
 from fm_lightning.cli.main import main
+from fm_lightning.data.criteo import CATEGORIES, COLUMNS
 from fm_lightning.features.parsing import as_ids, as_numbers
 
 EPOCHS = []
@@ -168,6 +170,54 @@ def hand_over_table(work, kind, settings, history):
         raw[name] = values[column.codes][order]
     handed = {"blocks": blocks, "raw": raw, "labels": design.labels, "sizes": data.sizes}
     Path(work, "table.pickle").write_bytes(pickle.dumps(handed))
+
+
+def one_row(path, work, min_count):
+    """Seconds for one raw row through a DeepFM like the peer's, by ONNX Runtime and by Python."""
+    import onnxruntime
+
+    model = DeepFM(16, 0.02, 0, 0, [400, 400, 400])
+    Trainer(max_steps=1, logger=False, enable_checkpointing=False).fit(
+        model, Criteo(path, min_count=int(min_count))
+    )
+    predictor = Predictor(model)
+    predictor.export(f"{work}/model.onnx")
+    session = onnxruntime.InferenceSession(f"{work}/model.onnx")
+    frame = pd.read_csv(
+        path, sep="\t", names=COLUMNS, nrows=1, dtype=dict.fromkeys(CATEGORIES, str)
+    )
+    row = {
+        name: frame[name].fillna("").to_numpy(object)
+        if name in CATEGORIES
+        else frame[name].to_numpy(float)
+        for name in predictor.columns
+    }
+    calls = {"onnx": lambda: session.run(None, row), "python": lambda: predictor.predict(frame)}
+    seconds = {
+        k: float(np.median(timeit.repeat(call, number=1, repeat=200))) for k, call in calls.items()
+    }
+    return seconds | {"features": model.encoder.size}
+
+
+def top_ten():
+    """1,000 users over 100,000 items. Scoring every pair is timed for 20 users, and scaled up."""
+    rng, count = np.random.default_rng(0), 100_000
+    items = pd.DataFrame({"item": range(count), "brand": rng.integers(0, 50, count)})
+    users = pd.DataFrame({"user": range(1000), "device": rng.integers(0, 5, 1000)})
+    log = users.sample(4 * count, replace=True, ignore_index=True).join(
+        pd.concat([items] * 4, ignore_index=True)
+    )
+    model = FM(16, 0.05, 1e-6, 1e-6)
+    Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(
+        model, Table(log.assign(y=rng.integers(0, 2, len(log))), "y")
+    )
+    predictor, pairs = Predictor(model), users[:20].merge(items, how="cross")
+    calls = {
+        "recommend": lambda: predictor.recommend(users, items),
+        "every pair": lambda: predictor.predict(pairs),
+    }
+    seconds = {name: min(timeit.repeat(call, number=1, repeat=2)) for name, call in calls.items()}
+    return seconds | {"every pair": 50 * seconds["every pair"]}
 
 
 def watched(*command):

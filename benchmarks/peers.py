@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import time
+import timeit
 from pathlib import Path
 from unittest import mock
 
@@ -98,6 +99,15 @@ def deepfm(work, name):
     with torch.no_grad():
         scores = torch.cat([score(rows) for rows in test_x.split(BATCH)])
     return {"seconds": seconds, "auroc": roc_auc_score(data["test_y"], scores)}
+
+
+def deepctr_row(size):
+    """Seconds for DeepCTR-Torch's `predict` on one row that is already encoded."""
+    model, _ = deep_model("DeepCTR-Torch", [int(size)] * 39)
+    row = {f"f{i}": np.array([1]) for i in range(39)}
+    return {
+        "seconds": float(np.median(timeit.repeat(lambda: model.predict(row), number=1, repeat=200)))
+    }
 
 
 def read_log(path):

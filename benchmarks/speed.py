@@ -3,6 +3,8 @@
 python benchmarks/speed.py [SECTION ...]
 """
 
+import json
+import os
 import subprocess
 import sys
 import time
@@ -22,12 +24,16 @@ TUNED = ["--model.learning_rate", 0.02, "--model.l2_linear", 1e-5, "--model.l2_f
 RATIOS = {}
 
 
+def duration(seconds):
+    return f"{seconds:.2f} s" if seconds > 0.05 else f"{1000 * seconds:.2f} ms"
+
+
 def compare(work, name, pairs, accuracy="", per_second=False):
     """Each pair is our seconds and theirs, taken one after the other."""
     mine, theirs = zip(*pairs, strict=True)
     RATIOS[f"{work}\nagainst {name}"] = ratios = [b / a for a, b in pairs]
     shown = [
-        f"{TRAINING_ROWS / median(s):,.0f} rows/s" if per_second else f"{median(s):.2f} s"
+        f"{TRAINING_ROWS / median(s):,.0f} rows/s" if per_second else duration(median(s))
         for s in (mine, theirs)
     ]
     row(work, name, *shown, spread(ratios), accuracy)
@@ -114,6 +120,75 @@ def files():
     compare("Raw file to scores file", "pandas, dicts, torchfm", pairs)
 
 
+def bayesian():
+    """MovieLens with context, rank 10, 200 sweeps. Ours includes the search for its prior."""
+    settings = {
+        "root": os.environ.get("FM_LIGHTNING_TEST_DATA", str(HERE.parent / "data")),
+        "context": True,
+    }
+    options = [
+        "--model=BayesianFM",
+        "--data=MovieLens",
+        f"--data.root={settings['root']}",
+        "--data.context=true",
+    ]
+    for name, history in (
+        ("context", "{}"),
+        ("context and histories", '{"user": "movie", "movie": "user"}'),
+    ):
+        ours("hand_over_table", WORK, "MovieLens", json.dumps(settings), history)
+        mine = ours("measure", WORK, 1 + REPEATS, *options, "--model.history", history)[1:]
+        theirs = peer("myfm_gibbs", WORK, REPEATS)
+        pairs = [(a["seconds"], b["seconds"]) for a, b in zip(mine, theirs, strict=True)]
+        compare(
+            f"BayesianFM, MovieLens with {name}",
+            "myFM",
+            pairs,
+            f"{mine[0]['auroc']:.4f}, {theirs[0]['auroc']:.4f}",
+        )
+
+
+def serving():
+    if not (WORK / "generated-2m.txt").exists():
+        write_click_log(WORK / "generated-2m.txt", 2 * 10**6)
+    runs = [
+        (ours("one_row", WORK / "generated-2m.txt", WORK, 1), peer("deepctr_row", 25_000))
+        for _ in range(2)
+    ]
+    features = f"{runs[0][0]['features']:,} features"
+    for way, name in (("onnx", "ONNX Runtime"), ("python", "Predictor.predict")):
+        compare(
+            f"One raw row, {name}, {features}",
+            "DeepCTR-Torch",
+            [(a[way], b["seconds"]) for a, b in runs],
+        )
+    seconds = ours("top_ten")
+    compare("Top 10 of 100,000 for 1,000 users", "scoring every pair", [tuple(seconds.values())])
+
+
+def search():
+    header("FM on the 1M-row log, 6 epochs", "Seconds in `Trainer.fit`")
+    options = ["--model", "FM", *CRITEO, "--trainer.max_epochs", 6]
+    chosen = [
+        "--model.learning_rate",
+        0.018,
+        "--model.l2_linear",
+        6.5e-6,
+        "--model.l2_factors",
+        1.1e-4,
+    ]
+    for name, given in (("Settings given", chosen), ("Settings searched for", [])):
+        row(
+            name,
+            spread(
+                [
+                    each["seconds"]
+                    for each in ours("measure", WORK, 1 + REPEATS, *options, *given)[1:]
+                ]
+            ),
+        )
+
+
 def scale():
     """One epoch with hashed categories, from the raw file, with nothing cached."""
     header("Command", "1M rows", "10M rows", "Memory ratio", "Time ratio")
@@ -185,15 +260,14 @@ def draw_chart():
     from matplotlib.figure import Figure
 
     figure = Figure((8, 0.55 * len(RATIOS) + 0.8), layout="constrained")
-    axes = figure.add_subplot(
-        xlabel="times as fast, on a generated log (median, lowest and highest)"
-    )
+    axes = figure.add_subplot(xlabel="times as fast (median, lowest and highest)")
     middles = [median(each) for each in RATIOS.values()]
     ranges = zip(
         *[(m - min(r), max(r) - m) for m, r in zip(middles, RATIOS.values(), strict=True)],
         strict=True,
     )
     axes.bar_label(axes.barh(list(RATIOS), middles, xerr=list(ranges)), fmt="%.1f×", padding=4)
+    axes.set_xscale("log")
     axes.axvline(1, color="grey", linestyle="--")
     axes.margins(x=0.12)
     axes.invert_yaxis()
@@ -201,16 +275,18 @@ def draw_chart():
 
 
 if __name__ == "__main__":
-    compared = [fm, deepfm, files]
+    compared = [fm, deepfm, files, bayesian, serving]
     chosen = [
         each
-        for each in (*compared, start_up, shapes, scale)
+        for each in (*compared, search, start_up, shapes, scale)
         if each.__name__ in sys.argv or len(sys.argv) == 1
     ]
+    WORK.mkdir(exist_ok=True)
     if not LOG.exists():
         write_click_log(LOG, 10**6)
-    if set(chosen) & set(compared):
+    if {fm, deepfm} & set(chosen):
         ours("hand_over", LOG, WORK)
+    if set(chosen) & set(compared):
         header("Work", "Peer", "Ours", "Theirs", "Times as fast", "Test AUROC: ours, theirs")
     for section in chosen:
         section()

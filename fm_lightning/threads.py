@@ -8,11 +8,13 @@ import torch
 
 T = TypeVar("T")
 
+FEW_ROWS = 2000
 
-def in_parallel(work: Callable[..., T], *arguments: Iterable[Any]) -> list[T]:
-    """`map`, on as many threads as PyTorch uses."""
+
+def in_parallel(work: Callable[..., T], *arguments: Iterable[Any], rows: int = FEW_ROWS) -> list[T]:
+    """`map`, on as many threads as PyTorch uses, unless there are too few rows to pay for them."""
     columns = [list(each) for each in arguments]
-    if len(columns[0]) < 2:
+    if len(columns[0]) < 2 or rows < FEW_ROWS:
         return list(map(work, *columns))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return list(pool.map(work, *columns))

@@ -30,6 +30,14 @@ def _loopback_only(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
 
+@pytest.fixture(autouse=True)
+def _short_searches(request, monkeypatch):
+    if not (
+        request.node.get_closest_marker("real_data") or request.node.get_closest_marker("searches")
+    ):
+        monkeypatch.setattr("fm_lightning.models.search.BUDGET", 0)
+
+
 @pytest.fixture(scope="session")
 def movielens_root(tmp_path_factory):
     root = tmp_path_factory.mktemp("movielens")

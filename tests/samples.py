@@ -11,9 +11,11 @@ import torch
 from fm_lightning.features.records import Records
 from fm_lightning.models.base import Model
 from fm_lightning.models.checkpoint import subclasses
+from fm_lightning.models.descent import GradientModel
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 MODELS = [kind for kind in subclasses(Model).values() if kind.__module__.startswith("fm_lightning")]
+DESCENDING = [kind for kind in MODELS if issubclass(kind, GradientModel)]
 GENRES = {1: "Action", 5: "Comedy", 8: "Drama", 18: "Western"}
 
 
@@ -87,6 +89,11 @@ def write_movielens(root, variant, rng, rows=3000):
     return folder
 
 
+def small(kind):
+    """Options that keep a model's fit short."""
+    return ["--model", kind.__name__, "--trainer.max_epochs", 2]
+
+
 def clicks(rows=2000, seed=0):
     """A generated log with a column of every sort. Clicks follow a planted model."""
     rng = np.random.default_rng(seed)
@@ -109,3 +116,14 @@ def clicks(rows=2000, seed=0):
             "clicked": (rng.random(rows) < 1 / (1 + np.exp(-logit))).astype(int),
         }
     )
+
+
+EVERY_KIND = {
+    "hash": {"kind": "hashed", "column": "item", "buckets": 64},
+    "log": {"kind": "number", "column": "price", "scale": "log"},
+    "standard": {"kind": "number", "column": "price"},
+    "date": {"kind": "day", "column": "seen at"},
+    "pair": {"kind": "cross", "columns": ["user_id", "item"]},
+    "price": "bucketed",
+}
+"""With the inferred ones, every kind of field, for `clicks`."""

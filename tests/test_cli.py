@@ -41,9 +41,12 @@ def test_every_config_fits_and_fills_its_run_folder(cli, config, movielens_root,
     assert printed.err == ""
     assert f"{figures['test/auroc']:.4f}" in printed.out
     assert f"tensorboard --logdir {folder.parent}" in printed.out
-    assert set(figures) >= FIGURES
+    sampled = (
+        {"train/l2", "val/bce", "val/auroc", "val/accuracy"} if "bayes" in config.stem else set()
+    )
+    assert set(figures) == FIGURES - sampled
     assert all(map(math.isfinite, figures.values()))
-    assert figures["train/loss"] == pytest.approx(figures["train/bce"] + figures["train/l2"])
+    assert figures["train/loss"] == pytest.approx(figures["train/bce"] + figures.get("train/l2", 0))
     assert {path.name for path in folder.glob("checkpoints/*")} == {"best.ckpt", "last.ckpt"}
     events = EventAccumulator(str(folder)).Reload()
     assert set(events.Tags()["scalars"]) == set(figures)
@@ -51,8 +54,9 @@ def test_every_config_fits_and_fills_its_run_folder(cli, config, movielens_root,
         "plots/roc",
         "plots/precision_recall",
         "plots/calibration",
+        "plots/pairs",
     }
-    assert b"l2_factors" in events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    assert b"rank" in events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
 
 
 def test_the_saved_config_repeats_the_run_in_another_process_with_no_stray_output(cli, fm):
@@ -96,10 +100,10 @@ def test_a_run_on_generated_data_says_so(cli, monkeypatch):
         ("--model.rnak 3", "no option 'rnak'. Did you mean --model.rank?"),
         ("--trainer.max_epoch 3", "Did you mean --trainer.max_epochs?"),
         ("--modle FM", "Did you mean --model?"),
-        ("--model.hidden [4]", "--model.hidden, and only with DeepFM"),
+        ("--model.hidden [4]", "--model.hidden, and only with D"),
         ("--model DeeepFM", "Did you mean 'DeepFM'?"),
         ("--model.rank many", "rank must be a whole number, not 'many'"),
-        ("--model.rank -1", "--model.rank must be 0 or more, not -1"),
+        ("--model.rank -1", "--model.rank must be from 0 to 512, not -1"),
         ("--data.variant 3m", "variant must be one of '100k'"),
         ("--data.batch_size 0", "--data.batch_size must be at least 1"),
         ("--config nope.yaml", "nope.yaml"),
@@ -125,3 +129,31 @@ def test_a_missing_command_model_or_checkpoint_is_named(refusal, fm):
 def test_a_misspelt_key_in_a_config_file_is_named(refusal):
     Path("my.yaml").write_text("model:\n  class_path: FM\n  init_args:\n    l2_factor: 1\n")
     assert "'l2_factor'. Did you mean --model.l2_factors?" in refusal("fit", "--config", "my.yaml")
+
+
+def test_tune_resumes_leaves_typed_options_alone_and_writes_a_config_that_is_no_worse(cli, fm):
+    options = [*fm, "--model.rank", 16, "--trainer.max_epochs", 3, "--output", "tuned.yaml"]
+    assert cli("tune", *options, "--trials", 2).out.count("rank 16") == 2
+    printed = cli("tune", *options, "--trials", 4)
+    assert (printed.out.count("rank 16"), printed.err) == (2, "")
+    cli("fit", "--config", "tuned.yaml")
+    cli("fit", *fm, "--trainer.max_epochs", 3)
+    assert metrics("tuned")["val/bce"] <= metrics("fm_context")["val/bce"]
+    assert f"Best val/bce: {metrics('tuned')['val/bce']:.4f}" in printed.out
+
+
+def test_tune_keeps_validation_rows_out_of_a_bayesian_model(cli, movielens_root):
+    data = ["--data", "MovieLens", "--data.root", movielens_root]
+    assert (
+        "Best val/bce"
+        in cli("tune", "--model", "BayesianFM", "--model.sweeps", 20, *data, "--trials", 2).out
+    )
+    assert "train_on_validation: true" in Path("tuned.yaml").read_text()
+
+
+@pytest.mark.parametrize(("command", "module"), [("tune", "optuna"), ("export", "onnx")])
+def test_a_missing_extra_prints_its_install_command(refusal, monkeypatch, command, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, "fm_lightning.inference.exporting", raising=False)
+    options = ["--ckpt_path", CONFIGS.parent / "tests/checkpoints/FM.ckpt", "--output", "a.onnx"]
+    assert f"pip install '.[{command}]'" in refusal(command, *options)

@@ -1,8 +1,11 @@
 import math
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from samples import assert_same, records
 
 from fm_lightning import InputError
@@ -40,10 +43,10 @@ def test_rows_that_were_left_out_leave_no_trace():
 
 
 def test_a_list_is_padded_only_to_the_longest_in_its_batch():
-    cells = ["a|b", "b", "|".join("ab" * 250), "b | a"]
-    encoder = Encoder.fit({"x": List("x")}, [records(x=cells)])
+    cells = ["a|b", "b", "|".join(map(str, range(500))) + "|0|1" * 9, "b | a|b|"]
+    encoder = Encoder.fit({"x": List("x")}, [records(x=cells[:2] + cells[3:])])
     batch = encoder.encode(records(x=cells)).take(torch.tensor([0, 1, 3])).as_batch()
-    assert (batch.indices.tolist(), batch.bounds) == ([[2, 1], [1, 1], [1, 2]], (0, 2))
+    assert (batch.indices.tolist(), batch.bounds) == ([[1, 2], [1, 1], [1, 2]], (0, 2))
     half = math.sqrt(0.5)
     torch.testing.assert_close(batch.values, torch.tensor([[half, half], [1, 0], [half, half]]))
 
@@ -140,3 +143,30 @@ def test_more_distinct_numbers_than_are_tallied_still_give_the_quantiles():
     np.testing.assert_allclose(x.edges, np.quantile(numbers, [0.25, 0.5, 0.75]), rtol=1e-3)
     expected = numbers.min(), numbers.max(), numbers.mean(), numbers.std()
     np.testing.assert_allclose((y.low, y.high, y.mean, y.spread), expected, rtol=2e-3)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(
+    st.lists(
+        st.tuples(st.none() | st.text(max_size=6), st.none() | st.floats(-1e100, 1e100)), min_size=1
+    )
+)
+def test_any_values_get_indices_of_their_own_field_before_and_after_a_round_trip(cells):
+    texts, numbers = zip(*cells, strict=True)
+    rows = records(t=pa.array(texts, pa.string()), n=pa.array(numbers, pa.float64()))
+    fields = [
+        Categorical("t", 1),
+        Hashed("t", 9),
+        Cross("t", other="n"),
+        Bucketed("n", 4),
+        Number("n"),
+        List("t"),
+    ]
+    encoder = Encoder.fit({field.kind: field for field in fields}, [rows])
+    batch = encoder.encode(rows).as_batch()
+    assert_same(Encoder.from_state(encoder.state).encode(rows).as_batch(), batch)
+    assert batch.values.isfinite().all()
+    assert batch.indices[:, 0].all()
+    for at, (offset, size) in enumerate(zip(encoder.offsets, encoder.sizes, strict=True)):
+        own = batch.indices[:, batch.bounds[at] : batch.bounds[at + 1]]
+        assert offset <= own.min() <= own.max() < offset + size

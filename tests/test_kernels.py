@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from samples import assert_same
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from fm_lightning.batch import Ragged, Rows
 from fm_lightning.kernels.table import KernelTable
+from fm_lightning.nn.link import Link
 from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.nn.table import EmbeddingTable
 
@@ -31,9 +34,10 @@ def make_rows(rich, count=COUNT):
     return Rows(indices[:, :3], values, lists, labels, torch.rand(count) + 0.1)
 
 
-def make_table(kind, rows, rank, **settings):
+def make_table(kind, rows, rank, **options):
     torch.manual_seed(2)
-    table = kind(SIZES, rank, l2_linear=0.02, l2_factors=0.05, **settings)
+    table = kind(SIZES, rank, **options)
+    table.l2_linear, table.l2_factors = 0.02, 0.05
     with torch.no_grad():
         table.factors *= 30
         table.linear.normal_(std=0.3)
@@ -80,7 +84,7 @@ def test_many_fm_steps_in_one_call_match_pytorch(rank, rich):
     pair = make_table(EmbeddingTable, rows, rank, linear_only=int(rich))
     expected = step_through(*pair, rows), state(*pair)
     table, optimizer = make_table(KernelTable, rows, rank, linear_only=int(rich))
-    outputs = table.train_fm(rows.as_batch(), BATCH, *optimizer.adagrad())
+    outputs = table.train_fm(rows.as_batch(), Link(), BATCH, *optimizer.adagrad())
     torch.testing.assert_close((outputs, state(table, optimizer)), expected, rtol=1e-4, atol=2e-5)
 
 
@@ -90,7 +94,7 @@ def test_the_weights_do_not_depend_on_the_number_of_threads():
         for threads in (1, 2):
             torch.set_num_threads(threads)
             table, optimizer = make_table(KernelTable, rows, 16)
-            table.train_fm(rows.as_batch(), 300, *optimizer.adagrad())
+            table.train_fm(rows.as_batch(), Link(), 300, *optimizer.adagrad())
             results.append(state(table, optimizer))
             assert torch.get_num_threads() == threads
     finally:
@@ -106,3 +110,13 @@ def test_a_step_leaves_untouched_rows_alone_even_with_l2(kind):
     step_through(table, optimizer, rows.take(torch.arange(3)))
     changed = (table.factors != before).any(1).nonzero()[:, 0]
     assert changed.tolist() == rows.indices[:3].unique().tolist()
+
+
+@settings(max_examples=20, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(count=st.integers(1, 70), rich=st.booleans())
+def test_parity_for_any_number_of_rows(count, rich):
+    rows, results = make_rows(rich, count), []
+    for kind in (EmbeddingTable, KernelTable):
+        pair = make_table(kind, rows, 16, linear_only=int(rich), with_fields=rich)
+        results.append((step_through(*pair, rows), state(*pair)))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)

@@ -9,7 +9,7 @@ import torch
 from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 
 from fm_lightning.batch import Batch, Ragged, Rows
-from fm_lightning.nn.interactions import pairwise
+from fm_lightning.nn.interactions import CrossNetwork, WeightedPairs, pairwise
 from fm_lightning.nn.metrics import BinaryMetrics, GroupAUROC
 from fm_lightning.nn.mlp import MLP, Masks
 from fm_lightning.nn.optimizer import AdagradAdam
@@ -25,6 +25,55 @@ def test_pairwise_is_the_sum_over_all_pairs():
     vectors = torch.randn(5, 6, 3)
     expected = [sum(a @ b for a, b in combinations(row, 2)) for row in vectors]
     torch.testing.assert_close(pairwise(vectors), torch.stack(expected))
+
+
+def test_weighted_pairs_give_each_pair_of_fields_its_strength():
+    pairs, vectors = WeightedPairs(4), torch.randn(5, 4, 3)
+    r = torch.nn.init.normal_(pairs.strengths)
+    expected = [sum(r[f, g] * v[f] @ v[g] for f, g in combinations(range(4), 2)) for v in vectors]
+    torch.testing.assert_close(pairs(vectors), torch.stack(expected))
+
+
+def test_a_cross_network_is_the_paper_s_recurrence():
+    cross, vectors = CrossNetwork(6, layers=2), torch.randn(2, 3)
+    w1, b1, w2, b2, out = cross.parameters()
+    x0 = torch.cat(list(vectors))
+    x1 = torch.stack([x0[i] * (w1[i] @ x0 + b1[i]) + x0[i] for i in range(6)])
+    x2 = torch.stack([x0[i] * (w2[i] @ x1 + b2[i]) + x1[i] for i in range(6)])
+    torch.testing.assert_close(cross(vectors[None]), out @ x2)
+
+
+@pytest.mark.parametrize("model", ["MF", "SVD++", "PITF", "FPMC"])
+def test_classic_models_are_fms_with_the_right_fields(model):
+    """Each is the FM's score less the terms that the FM has in addition, which are listed."""
+    table = EmbeddingTable([10], rank=3)
+    b, w, v = (torch.nn.init.normal_(each).detach().squeeze() for each in table.parameters())
+    u, i, third, n1, n2, x = 0, 1, 2, 3, 4, 2**-0.5
+    history = x * (v[n1] + v[n2])
+    indices, values, theirs, more = {
+        "MF": ([u, i], [1, 1], b + w[u] + w[i] + v[u] @ v[i], 0),
+        "SVD++": (
+            [u, i, n1, n2],
+            [1, 1, x, x],
+            b + w[u] + w[i] + v[i] @ (v[u] + history),
+            x * (w[n1] + w[n2]) + v[u] @ history + v[n1] @ v[n2] / 2,
+        ),
+        "PITF": (
+            [u, i, third],
+            [1, 1, 1],
+            v[u] @ v[third] + v[i] @ v[third],
+            b + w[:3].sum() + v[u] @ v[i],
+        ),
+        "FPMC": (
+            [u, i, third],
+            [1, 1, 1],
+            v[u] @ v[i] + v[i] @ v[third],
+            b + w[:3].sum() + v[u] @ v[third],
+        ),
+    }[model]
+    row = torch.tensor([indices]), torch.tensor([values], dtype=torch.float32)
+    lookup = table(Batch(*row, (0, len(indices)), torch.zeros(1), None))
+    torch.testing.assert_close((lookup.linear + lookup.pairs)[0], theirs + more)
 
 
 def test_the_mlp_is_relu_layers_over_the_vectors_side_by_side():
@@ -57,7 +106,8 @@ def test_the_penalty_over_an_epoch_has_the_gradient_of_the_whole_table_formula()
     items = torch.randint(8, 14, (int(lengths.sum()),), dtype=torch.int32)
     genres = Ragged(items, lengths.cumsum(0) - lengths, lengths, lengths**-0.5)
     rows = Rows((torch.rand(60, 1) ** 2 * 8).int(), None, [genres])
-    table = EmbeddingTable([8, 6], rank=2, l2_linear=0.3, l2_factors=0.7)
+    table = EmbeddingTable([8, 6], rank=2)
+    table.l2_linear, table.l2_factors = 0.3, 0.7
     torch.nn.init.normal_(table.linear)
     table.set_frequencies(rows.frequencies(14))
     assert table.rarity.all()

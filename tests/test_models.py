@@ -3,16 +3,27 @@
 import inspect
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
-from samples import MODELS, assert_same, fit, trainer
-from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
+from samples import DESCENDING, MODELS, assert_same, clicks, fit, trainer
+from sklearn.metrics import (
+    accuracy_score,
+    log_loss,
+    mean_absolute_error,
+    roc_auc_score,
+    root_mean_squared_error,
+)
 
-from fm_lightning import FM, Criteo, DeepFM, InputError, MovieLens
+from fm_lightning import FM, Criteo, InputError, MovieLens, Predictor, Table
+from fm_lightning.data.generated import interacting_table
+from fm_lightning.data.splits import TEST
 from fm_lightning.kernels.table import KernelTable
 
 every_model = pytest.mark.parametrize("kind", MODELS)
+every_descent = pytest.mark.parametrize("kind", DESCENDING)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+GIVEN = {"learning_rate": 0.05, "l2_linear": 1e-5, "l2_factors": 1e-4}
 
 
 @pytest.fixture
@@ -51,7 +62,7 @@ def test_the_seed_decides_the_weights(kind, data):
     assert not torch.equal(first["table.factors"], other["table.factors"])
 
 
-@every_model
+@every_descent
 def test_the_kernels_are_the_default_and_train_as_pytorch_does(kind, data):
     (fast, fast_fit), (plain, plain_fit) = (fit(kind, data, backend=b) for b in ("auto", "torch"))
     assert isinstance(fast.table, KernelTable)
@@ -64,7 +75,7 @@ def test_the_kernels_are_the_default_and_train_as_pytorch_does(kind, data):
     )
 
 
-@every_model
+@every_descent
 @pytest.mark.parametrize("part", ["linear", "factors"])
 def test_a_larger_penalty_gives_smaller_norms(kind, part, data):
     weak, strong = (fit(kind, data, **{f"l2_{part}": l2})[0].table for l2 in (0.0, 0.02))
@@ -75,7 +86,7 @@ def test_a_larger_penalty_gives_smaller_norms(kind, part, data):
 def test_a_checkpoint_loads_without_data(kind, data):
     model, fitter = fit(kind, data)
     fitter.save_checkpoint("model.ckpt")
-    loaded = kind.load_from_checkpoint("model.ckpt", weights_only=True)
+    loaded = kind.load_from_checkpoint("model.ckpt")
     assert_same(scores(loaded, data), scores(model, data))
 
 
@@ -89,24 +100,24 @@ def test_other_data_is_encoded_with_the_model_s_own_encoder(kind, data, movielen
     assert results == fitter.test(model, data, verbose=False)
 
 
-@every_model
+@every_descent
 def test_a_last_batch_of_one_row_trains(kind, movielens_root):
     _, fitter = fit(kind, MovieLens(movielens_root, batch_size=2159), epochs=1)
     assert fitter.global_step == 2
 
 
-@every_model
+@every_descent
 def test_plain_numbers_in_the_linear_part_get_weights_but_no_vectors(kind, click_log):
     model, _ = fit(kind, Criteo(click_log, counts="log", batch_size=128))
     assert model.table.linear[1:26:2].all()
     assert not model.table.factors[:26].any()
 
 
-@every_model
+@every_descent
 def test_accumulating_gradients_equals_a_larger_batch(kind, movielens_root):
     halves = MovieLens(movielens_root, batch_size=120)
-    accumulated, _ = fit(kind, halves, settings={"accumulate_grad_batches": 2})
-    whole, _ = fit(kind, MovieLens(movielens_root, batch_size=240))
+    accumulated, _ = fit(kind, halves, **GIVEN, settings={"accumulate_grad_batches": 2})
+    whole, _ = fit(kind, MovieLens(movielens_root, batch_size=240), **GIVEN)
     torch.testing.assert_close(accumulated.state_dict(), whole.state_dict(), rtol=0, atol=2e-3)
 
 
@@ -121,7 +132,7 @@ def test_testing_without_weights_is_refused(kind, data):
         trainer().test(kind(), data)
 
 
-@every_model
+@every_descent
 @needs_gpu
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_a_gpu_trains_as_the_cpu_does(kind, precision, data):
@@ -155,6 +166,41 @@ def test_rank_0_is_logistic_regression(data):
         torch.testing.assert_close(model(batch), expected)
 
 
-def test_divergence_is_a_named_error(data):
+@every_descent
+def test_divergence_is_a_named_error(kind, data):
     with pytest.raises(InputError, match=r"diverged.*learning_rate"):
-        fit(DeepFM, data, learning_rate=1e30)
+        fit(kind, data, learning_rate=1e6)
+
+
+@every_model
+def test_regression_reports_what_scikit_learn_would_whatever_the_labels_scale(kind):
+    frame = clicks().assign(spent=lambda f: 1e6 + 500 * (np.sin(f.user_id) + f.clicked))
+    model, fitter = fit(
+        kind, data := Table(frame, "spent", task="regression", batch_size=64), epochs=4
+    )
+    (figures,) = fitter.test(model, data, verbose=False)
+    test = frame[data.parts == TEST]
+    predicted = Predictor(model).predict(test)
+    assert figures["test/rmse"] == pytest.approx(
+        root_mean_squared_error(test.spent, predicted), rel=1e-3
+    )
+    assert figures["test/mae"] == pytest.approx(
+        mean_absolute_error(test.spent, predicted), rel=1e-3
+    )
+    assert figures["test/rmse"] < test.spent.std() / 4
+
+
+def test_the_regression_kernel_trains_as_pytorch_does(movielens_root):
+    data = MovieLens(movielens_root, task="regression", batch_size=128)
+    fast, plain = (fit(FM, data, backend=each)[0].state_dict() for each in ("numba", "torch"))
+    torch.testing.assert_close(fast, plain, rtol=0, atol=1e-3)
+
+
+@pytest.mark.searches
+def test_penalties_are_high_for_noise_and_low_for_real_pairs_and_given_ones_stand():
+    pairs = interacting_table(20_000).to_pandas()[["site", "hour", "device", "slot", "clicked"]]
+    noise = pairs.assign(clicked=np.random.default_rng(0).permutation(pairs.clicked))
+    low, high = (fit(FM, Table(each, "clicked"), epochs=1)[0].chosen for each in (pairs, noise))
+    assert low["l2_linear"] * low["l2_factors"] * 8 < high["l2_linear"] * high["l2_factors"]
+    model, _ = fit(FM, Table(pairs, "clicked"), epochs=1, l2_factors=np.float32(0.5))
+    assert (model.table.l2_factors, set(model.chosen)) == (0.5, {"learning_rate", "l2_linear"})

@@ -26,7 +26,10 @@ def test_every_variant_gives_its_ratings_with_the_context_it_has(movielens_root,
     assert rows.genres.tolist() == expected.genres.tolist()
     assert rows.year.tolist() == (1990 + expected.movieId % 5).astype(str).tolist()
     assert rows.title.str.startswith("Café").all()
-    assert data.targets(data.chunks[0], TRAIN)["labels"].tolist() == (expected.rating >= 4).tolist()
+    assert (
+        data.targets(data.chunks[0], data.parts)["labels"].tolist()
+        == (expected.rating >= 4).tolist()
+    )
     fields = {"user", "movie", "genres", "year", "day"}
     if variant in ("100k", "1m"):
         fields |= USER_FIELDS

@@ -7,20 +7,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from samples import CONFIGS, MODELS, clicks, fit
+from samples import CONFIGS, EVERY_KIND, MODELS, clicks, fit
 from sklearn.metrics import roc_auc_score
 
 from fm_lightning import FM, Criteo, MovieLens, Predictor, Table
 from fm_lightning.data.splits import TEST
 
 FRAME = clicks()
-EVERY_KIND = {
-    "hash": {"kind": "hashed", "column": "item", "buckets": 64},
-    "log": {"kind": "number", "column": "price", "scale": "log"},
-    "date": {"kind": "day", "column": "seen at"},
-    "pair": {"kind": "cross", "columns": ["user_id", "item"]},
-    "price": "bucketed",
-}
 
 
 @pytest.fixture
@@ -75,10 +68,10 @@ def test_unseen_ids_and_odd_lists_get_sensible_scores_and_are_counted(kind):
     predictor = Predictor(fit(kind, Table(FRAME[["user_id", "tags", "clicked"]], "clicked"))[0])
     lists = [[], None, ["a"], ["a", "a"], ["a", "b"] * 250, ["new", "newer"]]
     scores = predictor.predict(pd.DataFrame({"user_id": [100] * 3 + [999] * 3, "tags": lists}))
-    assert ((scores > 0) & (scores < 1)).all()
+    assert ((scores > 0.01) & (scores < 0.99)).all()
     assert scores[0] == scores[1]
     assert scores[-1] == pytest.approx(FRAME.clicked.mean(), abs=0.1)
-    assert predictor.unknown == {"user_id": 0.5, "tags": 2 / 507}
+    assert predictor.unknown == {"user_id": 0.5, "tags": 1 / 7}
 
 
 def test_a_checkpoint_from_python_works_under_the_command_line(cli, predict):

@@ -24,10 +24,10 @@ def write(name, content):
 
 
 def daily_files():
-    FRAME[:200].to_csv("day1.csv", index=False)
-    FRAME[200:400].iloc[:, ::-1].to_csv("day2.tsv", sep="\t", index=False)
-    FRAME[:0].to_csv("day3.csv", index=False)
-    FRAME[400:].to_parquet("day4.parquet")
+    FRAME[:200].to_csv("day8.csv", index=False)
+    FRAME[200:400].iloc[:, ::-1].to_csv("day9.tsv", sep="\t", index=False)
+    FRAME[:0].to_csv("day10.csv", index=False)
+    FRAME[400:].to_parquet("day11.parquet")
     return "day*"
 
 
@@ -60,6 +60,12 @@ FORMS = {
     "day first": lambda: write("a.csv", text(date_format="%d.%m.%Y %H:%M")),
     "month first": lambda: write("a.csv", text(date_format="%m/%d/%Y %I:%M %p")),
     "month names": lambda: write("a.csv", text(date_format="%d %b %Y %H:%M")),
+    "compact": lambda: write(
+        "a.csv", text(FRAME.rename(columns={"seen at": "seen_at"}), date_format="%Y%m%d%H")
+    ),
+    "lines within cells": lambda: write(
+        "a.csv", text(FRAME.assign(request=FRAME.request + "\n,,,,,,"))
+    ),
     "epoch": lambda: FRAME.assign(
         **{"seen at": FRAME["seen at"].astype("datetime64[ms]").astype(int)}
     ),
@@ -98,6 +104,11 @@ def with_line(number, line):
         (with_line(9, "\nx,1,a,cheap,a,2024-03-01,0"), r"line 10: column 'price' has 'cheap'"),
         (with_line(9, "x,1,a,2.5,a,soon,0"), r"line 9: column 'seen at' has 'soon'"),
         (with_line(9, 'x,1,a,2.5,a,2024-03-01,"0'), r"line 9: a quote .* never closed"),
+        (with_line(9, 'x,1,a,2.5,a,2024-03-01,"0\n'), r"line 9: a quote .* never closed"),
+        (
+            with_line(9, '"x\ny",1,a,2.5,a,2024-03-01,0\nx,1,a,dear,a,2024-03-01,0'),
+            "line 11: column 'price'",
+        ),
         (text().encode("latin-1"), r"a\.csv, line 2: not UTF-8"),
         (text().encode("utf-16"), r"a\.csv, line \d+: not UTF-8"),
         (text().replace("request", "price"), r"a\.csv has 2 columns named 'price'"),
@@ -123,7 +134,15 @@ def test_a_faulty_file_is_named_with_its_line_or_column(clean, content, message)
 def test_an_option_settles_what_a_file_leaves_open(clean):
     row = FRAME[:1].assign(**{"price": 1.234, "seen at": pd.Timestamp("2024-03-04 10:00")})
     write("a.csv", text(row, decimal=",", date_format="%d/%m/%Y %H:%M"))
-    assert clean.predict("a.csv", decimal=",", date_format="%d/%m/%Y %H:%M") == clean.predict(row)
+    told = Predictor(clean.model, decimal=",", date_format="%d/%m/%Y %H:%M")
+    assert told.predict("a.csv") == clean.predict(row)
+
+
+def test_dates_that_training_showed_to_be_day_first_stay_so_on_a_day_that_leaves_it_open():
+    predictor = trained(write("a.csv", text(date_format="%d/%m/%Y %H:%M")))
+    rows = FRAME[FRAME["seen at"].dt.day == 4]
+    path = write("b.csv", text(rows, date_format="%d/%m/%Y %H:%M"))
+    np.testing.assert_array_equal(predictor.predict(path), predictor.predict(rows))
 
 
 def test_ids_stay_distinct_and_match_across_formats():

@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from samples import CONFIGS
 
 from fm_lightning import MovieLens, Table
+from fm_lightning.data.splits import TEST
 
 pytestmark = pytest.mark.real_data
 
@@ -22,6 +24,7 @@ def fit(cli, *options):
         ("fm", 0.802, 0.369),
         ("fm_context", 0.806, 0.366),
         ("deepfm_context", 0.810, 0.362),
+        ("bayesian_fm_context", 0.835, 0.345),
         ("deepfm_criteo", 0.754, 0.450),
     ],
 )
@@ -67,3 +70,10 @@ def test_avazu_trains_with_its_codes_as_categories_and_without_its_id(cli, real_
     assert figures["test/auroc"] > 0.68
     assert "id" not in fields
     assert {field.kind for field in fields.values()} == {"categorical"}
+
+
+def test_fold_1_is_grouplens_s_own(real_data):
+    data = MovieLens(real_data, task="regression", fold=1)
+    ours = data.chunks[0].table.to_pandas()[data.parts == TEST][["user", "movie"]]
+    theirs = pd.read_csv(real_data / "ml-100k/u1.test", sep="\t", header=None, dtype=str)[[0, 1]]
+    assert sorted(ours.to_numpy().tolist()) == sorted(theirs.to_numpy().tolist())

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 from samples import assert_same, fit, trainer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fm_lightning import FM, DeepFM, MovieLens
+from fm_lightning import FM, BayesianFM, DeepFM, MovieLens
 
 STEPS = 17  # In an epoch.
 FM_OPTIONS, DEEP_OPTIONS = ["--model", "FM"], ["--model", "DeepFM", "--model.dropout", 0.3]
@@ -94,7 +96,17 @@ def test_a_run_saved_on_one_backend_goes_on_with_the_other(run):
 
 
 def test_a_run_that_stopped_early_stays_stopped_and_keeps_its_best_weights_when_moved(run):
-    options = [*FM_OPTIONS, "--model.learning_rate", 0.3, "--patience", 2]
+    options = [
+        *FM_OPTIONS,
+        "--model.learning_rate",
+        0.3,
+        "--model.l2_factors",
+        1e-4,
+        "--model.l2_linear",
+        1e-5,
+        "--patience",
+        2,
+    ]
     run("first", *options, epochs=30)
     last, best = saved("first"), saved("first", "best")
     assert last[0] == best[0] + 2 * STEPS < 30 * STEPS
@@ -136,3 +148,20 @@ def test_what_cannot_be_resumed_is_refused(run, options, message, capsys):
     assert message in capsys.readouterr().err
     assert_same(saved("a"), before[0])
     assert Path("runs/a/version_0/config.yaml").read_text() == before[1]
+
+
+def test_the_sampler_goes_on_from_the_middle_of_an_epoch(run):
+    options = ["--model", "BayesianFM", "--model.graded", "true", "--model.history.user", "movie"]
+    run("whole", *options, epochs=2)
+    run("broken", *options, "--trainer.max_steps", 23)
+    run("broken", *options, "--ckpt_path", "last", epochs=2)
+    assert_same(saved("broken", "best"), saved("whole", "best"))
+
+
+@settings(max_examples=8, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.sampled_from([FM, DeepFM, BayesianFM]), st.integers(1, 2 * STEPS - 1))
+def test_any_model_at_any_step(movielens_root, kind, step):
+    data = MovieLens(movielens_root, batch_size=128)
+    fit(kind, data, settings={"max_steps": step})[1].save_checkpoint("stopped.ckpt")
+    trainer(max_epochs=2).fit(resumed := kind(), data, ckpt_path="stopped.ckpt")
+    assert_same(resumed.state_dict(), fit(kind, data)[0].state_dict())

@@ -111,7 +111,7 @@ def test_a_shuffle_by_blocks_has_each_row_once_and_starts_anywhere(monkeypatch):
 
 
 def test_a_large_log_validates_within_the_epoch_wherever_it_was_stopped(cli, monkeypatch):
-    monkeypatch.setattr("fm_lightning.cli.training.ROWS_BETWEEN_VALIDATIONS", 400)
+    monkeypatch.setattr("fm_lightning.cli.configuring.ROWS_BETWEEN_VALIDATIONS", 400)
     clicks().to_csv("a.csv", index=False)
     options = [
         "fit",
@@ -140,6 +140,7 @@ def test_a_large_log_validates_within_the_epoch_wherever_it_was_stopped(cli, mon
         assert [event.step for event in events] == [16, 32, 45, 61, 77, 90]
 
 
+@pytest.mark.searches
 class TestTwoProcesses:
     """On loopback. 101 test rows, and a last batch of one row, which one process goes without."""
 

@@ -22,7 +22,7 @@ def kinds(frame, **options):
 
 def labels(values, **options):
     data = Table(pd.DataFrame({"y": values * 5, "x": "a"}), "y", **options)
-    return data.targets(data.chunks[0], TRAIN)["labels"][: len(values)].tolist()
+    return data.targets(data.chunks[0], data.parts)["labels"][: len(values)].tolist()
 
 
 def fit_table(cli, *options):
@@ -126,6 +126,19 @@ def test_a_wrong_option_is_named(options, message):
         Table(clicks(), **{"label": "clicked"} | options).train_dataloader()
 
 
+def test_ignoring_beats_a_field_that_a_run_s_config_names():
+    assert "item" not in kinds(clicks(), fields={"item": "categorical"}, ignore="item")
+
+
+def test_testing_under_another_split_is_refused(cli, refusal):
+    clicks().to_csv("a.csv", index=False)
+    fit_table(cli, "--data.path", "a.csv", "--data.label", "clicked")
+    config = "runs/fm_table/version_0/config.yaml"
+    assert "include training rows" in refusal("test", "--config", config, "--data.split", "tail")
+    changed = "--data.fields.item", "hashed", "--ckpt_path", "last"
+    assert "other fields" in refusal("fit", "--config", config, *changed)
+
+
 def test_a_column_that_gives_the_label_away_is_warned_of(cli):
     frame = clicks()
     frame["dwell"] = frame.clicked * np.arange(len(frame)) * 0.37
@@ -201,13 +214,21 @@ def test_the_tail_and_given_files_are_held_out_in_order():
         Table("*.csv", "clicked", val_path="val.csv").setup()
 
 
+@pytest.mark.parametrize("kind", MODELS)
+def test_test_rows_change_nothing_even_when_settings_are_chosen(kind):
+    frame = clicks()
+    changed = frame.where(pd.Series(Table(frame, "clicked").parts != TEST), clicks(seed=1), axis=0)
+    assert_same(*(fit(kind, Table(each, "clicked"))[0].state_dict() for each in (frame, changed)))
+
+
 def test_held_out_rows_change_neither_the_encoder_nor_the_weights():
     frame, other = clicks(), clicks(seed=1)
     other = other.assign(
         user_id=other.user_id + 900, price=other.price * 99, tags="x|y", item="new"
     )
     changed = frame.where(pd.Series(Table(frame, "clicked").parts == TRAIN), other, axis=0)
-    first, second = (fit(FM, Table(each, "clicked"))[0] for each in (frame, changed))
+    given = {"learning_rate": 0.1, "l2_linear": 1e-3, "l2_factors": 1e-3}
+    first, second = (fit(FM, Table(each, "clicked"), **given)[0] for each in (frame, changed))
     assert not changed.equals(frame)
     assert first.encoder.state == second.encoder.state
     assert_same(first.state_dict(), second.state_dict())
@@ -231,7 +252,7 @@ def test_tiny_batches_of_rare_clicks_train_and_a_validation_set_without_one_gets
         _, fitter = fit(FM, Table(frame, "clicked", split="tail", batch_size=4))
     assert "val/auroc" not in fitter.callback_metrics
     assert fitter.callback_metrics["val/bce"] < 0.1
-    with pytest.raises(InputError, match="training rows of the DataFrame are all of one class"):
+    with pytest.raises(InputError, match="training rows of the DataFrame all have one label"):
         fit(FM, Table(frame.assign(clicked=0), "clicked"))
 
 
@@ -245,7 +266,9 @@ def test_one_row_standing_for_ten_gives_the_loss_and_metrics_of_the_ten(backend)
             rows, "clicked", val_path=rows, test_path=rows, batch_size=len(rows), **options
         )
         data.encoder = results[0][0] if results else data.encoder
-        model, fitter = fit(FM, data, epochs=5, l2_factors=0.01, backend=backend)
+        model, fitter = fit(
+            FM, data, epochs=5, l2_factors=0.01, l2_linear=1e-3, learning_rate=0.05, backend=backend
+        )
         figures = dict(fitter.callback_metrics)
         results.append((data.encoder, figures, fitter.test(model, data, verbose=False)))
     torch.testing.assert_close(results[0][1:], results[1][1:], rtol=0, atol=2e-4)

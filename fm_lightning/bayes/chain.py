@@ -25,6 +25,7 @@ class Chain:
 
     Their means and precisions are drawn too. `prior` is the rate of the Gamma prior on the
     factors' precisions: the lower it is, the more readily interactions are shrunk to nothing.
+    Its root, up to 1, is the rate for the weights.
 
     Args:
         targets: Labels of 0 and 1 for a probit link or, with `probit` off, standardized numbers.
@@ -34,12 +35,14 @@ class Chain:
         self, design: Design, targets: np.ndarray, probit: bool, rank: int, prior: float, seed: int
     ) -> None:
         self.design, self.targets, self.probit, self.seed = design, targets, probit, seed
-        self.rates = np.array([1.0] + [prior] * rank)[:, None]
+        self.rates = np.array([min(1, prior) ** 0.5] + [prior] * rank)[:, None]
         shape = 1 + rank, design.expansion.shape[1]
         spread = START_SPREAD * min(1, prior) ** 0.25
         self.parameters = np.random.default_rng(seed).normal(0, spread, shape).astype(np.float32)
         self.parameters[0] = 0
         self.bias, self.sweeps = 0.0, 0
+        self.known: np.ndarray | float = 0.0
+        """What an earlier model adds to each row's prediction."""
         self._sums = [
             np.empty((1 + rank, len(block.weights)), np.float32) for block in design.blocks
         ]
@@ -56,6 +59,7 @@ class Chain:
         for block, values, sums in zip(design.blocks, design.values, self._sums, strict=True):
             add_block(block, values, parameters, sums, totals)
         predictions = self.bias + totals[0] + 0.5 * np.einsum("kr,kr->r", totals[1:], totals[1:])
+        predictions += self.known
         sample = Sample(*self._over_the_table(), predictions)
 
         if self.probit:

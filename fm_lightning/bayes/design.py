@@ -80,10 +80,9 @@ class Design:
         columns = np.flatnonzero(np.diff(matrix.indptr))
         matrix = matrix[:, columns]
         weights = np.bincount(part.entities, self.weights).astype(np.float32)
-        return Block(
-            part.entities.astype(np.uint32), weights, columns.astype(np.uint32),
-            matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data.astype(np.float32),
-        )  # fmt: skip
+        entities, columns = part.entities.astype(np.uint32), columns.astype(np.uint32)
+        starts, holders = matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32)
+        return Block(entities, weights, columns, starts, holders, matrix.data.astype(np.float32))
 
 
 def _fields(some_rows: Sequence[Rows], features: int) -> Iterator[Part]:
@@ -103,7 +102,6 @@ def _fields(some_rows: Sequence[Rows], features: int) -> Iterator[Part]:
             parts = each.values.numpy().repeat(lengths), each.indices.numpy()[items], starts
             matrices.append(sparse.csr_array(parts, (len(lengths), features)))
         matrix = sparse.vstack(matrices, "csr")
-        matrix.sum_duplicates()
         signatures = matrix @ np.random.default_rng(0).random(features)
         _, first, entities = np.unique(signatures, return_index=True, return_inverse=True)
         yield Part(entities, matrix[first])

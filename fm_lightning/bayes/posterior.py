@@ -27,7 +27,7 @@ class Posterior:
     """
 
     def __init__(self, counts: np.ndarray, rank: int) -> None:
-        self.importance, self.rank = torch.from_numpy(counts).float().sqrt()[:, None], rank
+        self.importance, self.rank = torch.from_numpy(counts + 1).float().sqrt()[:, None], rank
         self.clear()
 
     def clear(self) -> None:
@@ -45,24 +45,34 @@ class Posterior:
             self.linear += torch.from_numpy(sample.linear)
             self.factors = torch.cat([self.factors, torch.from_numpy(sample.factors)], 1)
         if self.factors.shape[1] > 2 * (self.rank + SPARE):
-            self.factors = self._truncated(self.rank + SPARE)
+            self.factors = self._truncated(self.factors, self.rank + SPARE)
         stride = len(samples[0].predictions) // WATCHED_ROWS + 1
         some = torch.from_numpy(np.stack([each.predictions[::stride] for each in samples]))
         chances = len(samples) * torch.special.ndtr(some[0])
         self.watched = self.watched + torch.stack([some.sum(0), chances])
 
-    def _truncated(self, rank: int) -> Tensor:
-        weighted = self.factors * self.importance
+    def _truncated(self, factors: Tensor, rank: int) -> Tensor:
+        weighted = factors * self.importance
         _, directions = torch.linalg.eigh((weighted.T @ weighted).double())
-        return self.factors @ directions[:, max(0, len(directions) - rank) :].flip(1).float()
+        return factors @ directions[:, max(0, len(directions) - rank) :].flip(1).float()
 
-    def fold(self, probit: bool) -> tuple[float, Tensor, Tensor]:
-        """The mean's bias, weights and factors. A probit becomes the logit that fits it best."""
+    def fold(
+        self, probit: bool, earlier: Sequence[Tensor], unit: float
+    ) -> tuple[float, Tensor, Tensor]:
+        """The mean's bias, weights and factors. A probit becomes the logit that fits it best.
+
+        Args:
+            earlier: Those of an FM that the samples add to, once it is divided by `unit`; or none.
+        """
+        bias, linear = self.bias / self.samples, self.linear / self.samples
+        factors = self.factors / self.samples**0.5
+        if earlier:
+            bias, linear = bias + earlier[0].item() / unit, linear + earlier[1][:, 0] / unit
+            factors = torch.cat([factors, earlier[2] / unit**0.5], 1)
         scale, shift = self._as_logit() if probit else (1.0, 0.0)
-        scale /= self.samples
-        factors = self._truncated(self.rank) * scale**0.5
+        factors = self._truncated(factors, self.rank) * scale**0.5
         padded = torch.nn.functional.pad(factors, (0, self.rank - factors.shape[1]))
-        return self.bias * scale + shift, self.linear * scale, padded
+        return bias * scale + shift, linear * scale, padded
 
     def _as_logit(self) -> tuple[float, float]:
         """Fitted to the posterior's own chances. The labels would overstate the scale."""
@@ -75,7 +85,7 @@ class Posterior:
             line = line - torch.linalg.solve(
                 curvature, inputs.T @ (fitted - chances) + line - start
             )
-        return line[0].item(), line[1].item()
+        return max(0, line[0].item()), line[1].item()
 
     def state(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("importance", "rank")}

@@ -37,7 +37,9 @@ class Sampler:
         With `graded`, a second chain learns the rows' grades, and both go into the posterior.
         """
         design = Design(rows, sizes, history)
-        self.probit = not link.regression
+        self.rows, self.probit = rows, not link.regression
+        self.unit = PROBIT_TO_LOGIT if self.probit else 1.0
+        self.earlier: list[Tensor] = []
         self.labels_and_weights = torch.from_numpy(design.labels), torch.from_numpy(design.weights)
         targets = link.targets(self.labels_and_weights[0]).numpy()
         self.chains = [Chain(design, targets, self.probit, ranks[0], prior, seed)]
@@ -57,18 +59,37 @@ class Sampler:
             self.posterior.clear()
         samples = in_parallel(Chain.sweep, self.chains)
         self.posterior.add(samples)
-        return torch.from_numpy(samples[0].predictions) * (PROBIT_TO_LOGIT if self.probit else 1)
+        return torch.from_numpy(samples[0].predictions) * self.unit
+
+    @torch.no_grad()
+    def build_on(self, earlier: list[Tensor]) -> None:
+        """Learn only what an earlier FM, given as bias, weights and factors, gets wrong."""
+        self.earlier = earlier
+        table = EmbeddingTable(self.chains[0].design.sizes, earlier[2].shape[1]).eval()
+        table.load_state_dict(dict(zip(table.state_dict(), earlier, strict=True)))
+        lookups = (
+            table(rows.take(some).as_batch())
+            for rows in self.rows
+            for some in torch.arange(len(rows)).split(8192)
+        )
+        outputs = torch.cat([each.linear + each.pairs for each in lookups]).numpy()
+        for chain in self.chains:
+            chain.known = outputs / np.float32(self.unit)
 
     @torch.no_grad()
     def fold_into(self, table: EmbeddingTable) -> None:
-        bias, table.linear[:, 0], table.factors[:] = self.posterior.fold(self.probit)
-        table.bias.fill_(bias)
+        if self.posterior.samples:
+            bias, table.linear[:, 0], table.factors[:] = self.posterior.fold(
+                self.probit, self.earlier, self.unit
+            )
+            table.bias.fill_(bias)
 
     def state(self) -> dict[str, Any]:
         return {
             "sweeps": self.sweeps,
             "parameters": torch.from_numpy(np.stack([each.parameters for each in self.chains])),
             "biases": [float(each.bias) for each in self.chains],
+            "earlier": self.earlier,
             "posterior": self.posterior.state(),
         }
 
@@ -77,4 +98,8 @@ class Sampler:
             raise InputError("The checkpoint cannot be resumed with another rank or history.")
         for chain, *own in zip(self.chains, state["parameters"], state["biases"], strict=True):
             chain.parameters[:], chain.bias, chain.sweeps = own[0].numpy(), own[1], state["sweeps"]
-        vars(self.posterior).update(state["posterior"])
+        vars(self.posterior).update(
+            {key: state["posterior"][key] for key in self.posterior.state()}
+        )
+        if state["earlier"]:
+            self.build_on(state["earlier"])

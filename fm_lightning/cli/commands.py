@@ -3,13 +3,20 @@
 import inspect
 import shutil
 from collections.abc import Callable, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
 from fm_lightning.cli.parser import Parser, with_names_as_text
 from fm_lightning.data.cache import VARIABLE, cache_root, cached_folders
+from fm_lightning.data.movielens import MovieLens
 from fm_lightning.errors import InputError
+from fm_lightning.inference.explaining import Explainer
 from fm_lightning.inference.predictor import Predictor
+from fm_lightning.inference.recommending import Recommender
+from fm_lightning.inference.scoring import open_rows
+from fm_lightning.inference.writing import write_table
+from fm_lightning.progress import counted
 
 
 def predict(
@@ -30,17 +37,112 @@ def predict(
         decimal: The decimal mark. Needed only where 1,234 could be either.
         date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
     """
-    predictor = Predictor.load(ckpt_path)
-    if Path(output).exists() and Path(output).samefile(Path(ckpt_path).expanduser()):
-        raise InputError(f"--output {output} is the checkpoint, and would be overwritten.")
-    rows = predictor.write_scores(
-        input, output, keep or (), decimal=decimal, date_format=date_format
-    )
+    predictor = _load(ckpt_path, output, decimal, date_format)
+    rows = predictor.write_scores(input, output, keep or ())
     width = max(5, *map(len, predictor.unknown))
     print(f"{'field':{width}}  unknown")
     for name, share in predictor.unknown.items():
         print(f"{name:{width}}  {share:7.1%}")
     print(f"\nWrote {rows:,} scores to {output}.")
+
+
+def recommend(
+    ckpt_path: str,
+    input: str | None = None,
+    items: str | None = None,
+    output: str | None = None,
+    k: int = 10,
+    exclude: str | None = None,
+    exclude_on: list[str] | None = None,
+    user: str | None = None,
+    root: str = "data",
+    variant: str = "100k",
+    decimal: Literal[".", ","] | None = None,
+    date_format: str | None = None,
+) -> None:
+    """Find the best k items for each query or, with --user, show a MovieLens user's best films.
+
+    Args:
+        ckpt_path: A checkpoint.
+        input: The queries: a user and any context in each row.
+        items: The items, with the other columns that the model needs.
+        output: A .csv or .parquet file for the query's and the item's columns, `rank` and `score`.
+        k: How many items for each query.
+        exclude: A file of past pairs of a user and an item, to leave out.
+        exclude_on: The user's and the item's column in it. By default, those with most ids.
+        user: A MovieLens user's id, in place of all the files. Films they have rated are left out.
+        root: With --user, the folder that holds the MovieLens files.
+        variant: With --user, which of the data sets.
+        decimal: The decimal mark. Needed only where 1,234 could be either.
+        date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
+    """
+    predictor = _load(ckpt_path, output, decimal, date_format)
+    if user is not None and not (input or items or output or exclude):
+        query, films, rated = MovieLens(root, variant, context=True).films_for(user)  # type: ignore[arg-type]
+        for film in predictor.recommend(query, films, k, rated).itertuples():
+            print(f"{film.rank:3}  {film.score:.3f}  {film.title}")
+        return
+    if user is not None or not (input and items and output):
+        raise InputError("Give --input, --items and --output; or, for MovieLens, only --user.")
+    best = Recommender(predictor.model, predictor.spelling, input, items, k, exclude, exclude_on)
+    rows = write_table(counted(best.tables(), "ranking"), best.names, Path(output), best.sheets)
+    if best.past:
+        print(f"Left out the pairs of {' and '.join(best.past.names)} in {exclude}.")
+    print(f"Wrote {rows:,} recommendations to {output}.")
+
+
+def explain(
+    ckpt_path: str,
+    input: str,
+    output: str,
+    decimal: Literal[".", ","] | None = None,
+    date_format: str | None = None,
+) -> None:
+    """Split each row's logit into the bias, its fields and their pairs.
+
+    Args:
+        ckpt_path: A checkpoint.
+        input: The rows.
+        output: A .csv or .parquet file for `row`, `term` and `contribution`.
+        decimal: The decimal mark. Needed only where 1,234 could be either.
+        date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
+    """
+    predictor = _load(ckpt_path, output, decimal, date_format)
+    explainer, sheets = Explainer(predictor.model), open_rows(input, predictor.columns)
+    tables = counted(explainer.tables(sheets, predictor.spelling), "explaining")
+    rows = write_table(tables, explainer.NAMES, Path(output), sheets) // len(explainer.terms)
+    print("spread  term")
+    for term, spread in islice(explainer.importance().items(), 15):
+        print(f"{spread:6.3f}  {term}")
+    print(f"\nThe spread is a term's standard deviation. Wrote {rows:,} rows' terms to {output}.")
+
+
+def export(ckpt_path: str, output: str) -> None:
+    """Write one ONNX file that takes the raw columns and gives the score.
+
+    Args:
+        ckpt_path: A checkpoint.
+        output: The .onnx file.
+    """
+    predictor = _load(ckpt_path, output)
+    difference = predictor.export(output)
+    from fm_lightning.inference.exporting import input_forms
+    from fm_lightning.inference.onnx_fields import FORMS
+
+    forms = input_forms(predictor.model.encoder)
+    for form, wording in FORMS.items():
+        if names := [name for name in forms if forms[name] == form]:
+            print(f"{', '.join(names)}\n  {wording}")
+    print(f"\nWrote {output}. On test cases it is within {difference:.0e} of the checkpoint.")
+
+
+def _load(
+    ckpt_path: str, output: str | None, decimal: str | None = None, date_format: str | None = None
+) -> Predictor:
+    predictor = Predictor.load(ckpt_path, decimal=decimal, date_format=date_format)
+    if output and Path(output).exists() and Path(output).samefile(Path(ckpt_path).expanduser()):
+        raise InputError(f"--output {output} is the checkpoint, and would be overwritten.")
+    return predictor
 
 
 def cache(clear: bool = False) -> None:
@@ -58,7 +160,9 @@ def cache(clear: bool = False) -> None:
         print(f"{size / 1e6:10,.1f} MB  {about}{'  (deleted)' * clear}")
 
 
-COMMANDS: dict[str, Callable[..., None]] = {"predict": predict, "cache": cache}
+COMMANDS: dict[str, Callable[..., None]] = {
+    each.__name__: each for each in (predict, recommend, explain, export, cache)
+}
 
 
 def run(command: str, options: Sequence[str]) -> None:

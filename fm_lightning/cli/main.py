@@ -20,6 +20,9 @@ USAGE = """usage: fm-lightning COMMAND [options]
   test      Measure a checkpoint on the test rows.
   tune      Search a model's settings, and write the best as a config.
   predict   Score raw rows, with a checkpoint and nothing else.
+  recommend Find the best items for each user.
+  explain   Split each row's score into fields and pairs of fields.
+  export    Write an ONNX file that takes raw columns.
   cache     Show or clear the prepared data on disk.
 
   fm-lightning fit --model FM --data MovieLens
@@ -45,6 +48,9 @@ def main(args: Sequence[str] | None = None) -> None:
         except (InputError, MisconfigurationException, OSError) as error:
             print(f"error: {error}", file=sys.stderr)
             raise SystemExit(2) from None
+        except KeyboardInterrupt:
+            print("\nInterrupted.", file=sys.stderr)
+            raise SystemExit(130) from None
 
 
 @contextmanager

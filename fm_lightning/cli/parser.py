@@ -16,7 +16,7 @@ from fm_lightning.models.base import Model
 from fm_lightning.models.checkpoint import subclasses
 
 BASES: dict[str, type] = {"model": Model, "data": DataModule}
-LISTS_OF_COLUMNS = ("--keep", "--data.ignore")
+LISTS_OF_COLUMNS = ("--keep", "--exclude_on", "--data.ignore")
 TYPES = {
     "int": "a whole number",
     "float": "a number",

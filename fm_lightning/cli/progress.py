@@ -12,15 +12,15 @@ SHOWN = ("train/loss", "train/auroc", "train/rmse", "val/bce", "val/auroc", "val
 class Progress(ProgressBar):
     def __init__(self) -> None:
         super().__init__()
-        self._enabled = True
+        self.is_enabled = True
         self._bar: tqdm[Any] | None = None
         self._columns: list[str] = []
 
     def disable(self) -> None:
-        self._enabled = False
+        self.is_enabled = False
 
     def enable(self) -> None:
-        self._enabled = True
+        self.is_enabled = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -32,7 +32,7 @@ class Progress(ProgressBar):
                 initial=batch_idx,
                 bar_format="{desc} {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}",
                 leave=False,
-                disable=None if self._enabled else True,
+                disable=None if self.is_enabled else True,
             )
         self._bar.update()
 
@@ -47,7 +47,7 @@ class Progress(ProgressBar):
 
     def _show(self, trainer: Trainer) -> None:
         logged = trainer.callback_metrics
-        if not self._enabled:
+        if not self.is_enabled:
             return
         if not self._columns:
             self._columns = [name for name in SHOWN if name in logged]

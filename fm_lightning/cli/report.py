@@ -1,12 +1,16 @@
 """What a command prints before and after its work."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+from lightning.pytorch.utilities import rank_zero_only
 
 from fm_lightning.cli.runs import Run
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.splits import TEST, VAL
 from fm_lightning.models.base import Model
+
+say = rank_zero_only(print)
 
 NUMBERS = {"rmse": "RMSE", "mae": "MAE"}
 CLICKS = {"auroc": "AUROC", "bce": "log loss", "accuracy": "accuracy"}
@@ -22,19 +26,26 @@ def describe(data: DataModule) -> str:
     return f"Data: {data.title}. {train:,} training, {val:,} validation and {test:,} test rows."
 
 
-def results(model: Model, data: DataModule, stage: str, figures: Mapping[str, float]) -> str:
-    """The model's figures beside those of a constant prediction from the training rows."""
-    ours = {name.removeprefix(f"{stage}/"): value for name, value in figures.items()}
+def results(
+    model: Model, stage: str, figures: Mapping[str, float], old: Mapping[str, float] | None = None
+) -> str:
+    """The model's figures beside any old model's, and those of a constant prediction."""
     columns = NUMBERS if model.link.regression else CLICKS
     rows, part = {"val": ("Validation", VAL), "test": ("Test", TEST)}[stage]
-    lines = [f"\n{rows} rows of {data.part_title(part)}"]
+    lines = [f"\n{rows} rows of {model.data.part_title(part)}"]
     lines.append(" " * 10 + "".join(f"{name:>10}" for name in columns.values()))
-    for name, row in ((type(model).__name__, ours), ("constant", model.reporter.constant)):
-        cells = (f" {row[key]:9.4f}" if key in row else f"{'-':>10}" for key in columns)
-        lines.append(f"{name:10}" + "".join(cells))
-    if more := [f"{name} {ours[key]:.4f}" for key, name in MORE.items() if key in ours]:
-        lines.append(f"({', '.join(more)})")
+    for name, row in ((type(model).__name__, figures), ("old model", old)):
+        lines += [_line(name, row, [f"{stage}/{key}" for key in columns])] if row else []
+    lines.append(_line("constant", model.reporter.constant, columns))
+    more = {name: figures.get(f"{stage}/{key}") for key, name in MORE.items()}
+    if listed := [f"{name} {value:.4f}" for name, value in more.items() if value is not None]:
+        lines.append(f"({', '.join(listed)})")
     return "\n".join(lines)
+
+
+def _line(name: str, figures: Mapping[str, float], columns: Iterable[str]) -> str:
+    cells = (f" {figures[key]:9.4f}" if key in figures else f"{'-':>10}" for key in columns)
+    return f"{name:10}" + "".join(cells)
 
 
 def whereabouts(run: Run, best_step: int | None, curves: bool) -> str:

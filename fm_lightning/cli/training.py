@@ -1,301 +1,101 @@
-"""`fit`, `validate` and `test`: LightningCLI, with a folder for each run."""
+"""`fit`, `validate` and `test`."""
 
 import json
-import logging
-import re
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import shlex
+import sys
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from jsonargparse import Namespace
-from lightning import Trainer
-from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from fm_lightning.cli import report
-from fm_lightning.cli.callbacks import BestAndLast, Patience, WholeFiles
+from fm_lightning.cli.callbacks import BestAndLast
+from fm_lightning.cli.configuring import ConfiguredCLI
 from fm_lightning.cli.curves import Curves
-from fm_lightning.cli.parser import Parser, choices, with_names_as_text
-from fm_lightning.cli.progress import Progress
-from fm_lightning.cli.runs import Run, find_checkpoint
+from fm_lightning.cli.runs import Run
+from fm_lightning.cli.views import draw_pairs, project_vectors
 from fm_lightning.data.module import DataModule
-from fm_lightning.data.splits import TRAIN
-from fm_lightning.errors import InputError, require
+from fm_lightning.errors import InputError
 from fm_lightning.files import replacing
 from fm_lightning.models.base import Model
-from fm_lightning.models.checkpoint import KEY, read_checkpoint, subclasses
-from fm_lightning.models.descent import GradientModel
-from fm_lightning.nn.link import Link
-
-logger = logging.getLogger(__name__)
-
-say = rank_zero_only(print)
-
-CONFIG_FORMAT = 1
-ROWS_BETWEEN_VALIDATIONS, MOST_VALIDATIONS = 250_000, 8
-TRAINER_DEFAULTS = {
-    "default_root_dir": "runs",
-    "devices": 1,
-    "num_sanity_val_steps": 0,
-    "enable_model_summary": False,
-}
 
 
-class TrainingCLI(LightningCLI):
+class TrainingCLI(ConfiguredCLI):
     COMMANDS = ("fit", "validate", "test")
-
-    makes_runs = True
-    model: Model
-    datamodule: DataModule
-
-    def __init__(self, command: str, options: Sequence[str]) -> None:
-        self.command, self.options = command, options
-        self.run: Run | None = None
-        self.checkpoints: BestAndLast | None = None
-        self.first_step = 0
-        super().__init__(
-            Model,
-            DataModule,
-            subclass_mode_model=True,
-            subclass_mode_data=True,
-            seed_everything_default=0,
-            save_config_callback=None,
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-            parser_class=Parser,
-            parser_kwargs={"prog": "fm-lightning"},
-            args=[command, *with_names_as_text(options)],
-        )
-
-    # Options
-
-    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
-        """Only the one that was asked for, since each parser takes a while to build."""
-        return {
-            self.command: LightningCLI.subcommands()[self.command] | {"verbose", "weights_only"}
-        }
-
-    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_lightning_class_args(Trainer, "trainer")
-        parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
-        # A checkpoint can stand in for the model.
-        parser.add_lightning_class_args(Model, "model", subclass_mode=True, required=False)
-        parser.add_lightning_class_args(DataModule, "data", subclass_mode=True, required=False)
-
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument(
-            "--name",
-            type=str | None,
-            help="The runs' folder under the root. By default, the config file's name.",
-        )
-        parser.add_argument(
-            "--patience",
-            type=int | None,
-            default=3,
-            help="Stop after this many validations with no lower loss; null never stops.",
-        )
-
-    @property
-    def settings(self) -> Namespace:
-        return self.config[self.command]
-
-    def _parse_ckpt_path(self) -> None:
-        """In place of Lightning's, which imports whatever class a checkpoint names."""
-        settings = self.settings
-        if not settings.data:
-            raise InputError(f"Give --config FILE, or --data: {choices('data')}.")
-        settings.name = settings.name or self._default_name()
-        given = settings.ckpt_path or (None if self.command == "fit" else "best")
-        if given:
-            path = find_checkpoint(str(given), self._runs_folder())
-            settings.ckpt_path, self.run = str(path), Run.holding(path)
-            self._adopt_model(read_checkpoint(path))
-        if not self.settings.model:
-            raise InputError(f"Give --config FILE, or --model: {choices('model')}.")
-
-    def _default_name(self) -> str:
-        files = [each for each in self.settings.config or [] if each]
-        if files:
-            return Path(str(files[0])).stem
-        chosen = (self.settings.model, self.settings.data)
-        return "_".join(_class_name(each) for each in chosen if each).lower()
-
-    def _runs_folder(self) -> Path:
-        return Path(
-            self.settings.trainer.default_root_dir or "runs", self.settings.name
-        ).expanduser()
-
-    def typed_settings(self) -> list[str]:
-        """The model's arguments that were given as options, and not in a file."""
-        return re.findall(r"--model(?:\.init_args)?\.(\w+)", " ".join(self.options))
-
-    def _adopt_model(self, checkpoint: dict[str, Any]) -> None:
-        """Take the model's settings from the checkpoint, but for those typed as options."""
-        name, chosen = checkpoint[KEY]["model"], self.settings.model
-        if chosen and _class_name(chosen) != name:
-            path = self.settings.ckpt_path
-            raise InputError(
-                f"{path} holds a {name}, but the model given is a {_class_name(chosen)}."
-            )
-        typed = self.typed_settings()
-        stored = checkpoint["hyper_parameters"]
-        adopted = {key: value for key, value in stored.items() if key not in (*typed, "backend")}
-        for key, value in adopted.items() if chosen else ():
-            configured = chosen.init_args.get(key)
-            if json.dumps(configured) != json.dumps(value) and configured != value:
-                logger.info("Using the checkpoint's %s: %s, not %s.", key, value, configured)
-        if not chosen and name not in subclasses(Model):
-            raise InputError(
-                f"{self.settings.ckpt_path} holds a {name}. Give its class as --model."
-            )
-        model = {"class_path": chosen.class_path if chosen else name, "init_args": adopted}
-        self.config = self.parser.parse_object({self.command: {"model": model}}, self.config)
-        self.first_step = checkpoint["global_step"]
-
-    # Objects
-
-    def instantiate_classes(self) -> None:
-        try:
-            self.config_init = self.parser.instantiate(self.config)
-        except ValueError as error:
-            # jsonargparse buries a constructor's own error among those of other types it tried.
-            raise (error.__cause__ if isinstance(error.__cause__, InputError) else error) from None
-        self.model = self._get(self.config_init, "model")
-        self.datamodule = self._get(self.config_init, "data")
-        # Before a folder is made, so that a mistake in the data leaves no empty run behind.
-        data = self.datamodule
-        say(report.describe(data))
-        if self.command == "fit" and not self.settings.ckpt_path:
-            data.encoded(data.encoder)
-            if _is_first_process() and (explanation := data.explain_fields()):
-                say(f"\n{explanation}")
-        if self.settings.trainer.val_check_interval is None:
-            validations = data.sizes[TRAIN] // ROWS_BETWEEN_VALIDATIONS
-            self.model.validations_in_an_epoch = min(max(validations, 1), MOST_VALIDATIONS)
-        self.trainer = self.instantiate_trainer()
-
-    @property
-    def monitor(self) -> str:
-        return "val/" + Link(self.datamodule.task == "regression").monitor
-
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        given = dict(self._get(self.config_init, "trainer")) | kwargs
-        callbacks, loggers = _listed(given["callbacks"]), _listed(given["logger"])
-        if given["max_epochs"] is None:
-            given["max_epochs"] = self.model.default_epochs if given["max_steps"] == -1 else -1
-        on_gpu = torch.cuda.is_available() and isinstance(self.model, GradientModel)
-        if given["accelerator"] == "auto" and not on_gpu:
-            given["accelerator"] = "cpu"  # Never Apple's GPU, which lacks sparse gradients.
-        has_bar = any(isinstance(each, ProgressBar) for each in callbacks)
-        if given["enable_progress_bar"] is not False and not has_bar:
-            callbacks.append(Progress())
-        if self.command == "fit" and (patience := self.settings.patience) is not None:
-            require(patience >= 1, "--patience", patience, "at least 1, or null")
-            callbacks.append(
-                Patience(self.monitor, patience + self.model.validations_in_an_epoch - 1)
-            )
-        unsaved = given["fast_dev_run"] or given["enable_checkpointing"] is False
-        if self.command != "fit" or unsaved or not self.makes_runs:
-            given["enable_checkpointing"] = False
-        else:
-            claim = Run.create if _is_first_process() else Run
-            self.run = self.run or claim(self._runs_folder())
-            self.checkpoints = BestAndLast(self.run, self.monitor)
-            callbacks += [self.checkpoints, LambdaCallback(on_train_start=self._save_config)]
-            if given["logger"] is not False:
-                names = (
-                    ("rmse", "mae") if self.datamodule.task == "regression" else ("auroc", "bce")
-                )
-                compared = [f"{part}/{name}" for part in ("test", "val") for name in names]
-                loggers.insert(
-                    0, Curves(self.run, self._hyperparameters(), compared, self.first_step)
-                )
-        given["plugins"] = [*_listed(given["plugins"]), WholeFiles()]
-        given["callbacks"], given["logger"] = callbacks, loggers
-        try:
-            return Trainer(**given)
-        except ValueError as error:
-            raise InputError(f"--trainer: {error}") from None
-
-    def _hyperparameters(self) -> dict[str, Any]:
-        # TensorBoard shows the first five in alphabetical order, so the data's come last.
-        source = {f"source/{k}": v for k, v in self.settings.data.init_args.items()}
-        names = {"model": type(self.model).__name__, "data": self.datamodule.title}
-        return names | dict(self.model.hparams) | source
-
-    def complete_settings(self) -> Namespace:
-        """Those that repeat the run from its start."""
-        settings = self.settings.clone()
-        settings.ckpt_path = None
-        for name, value in self.datamodule.settled_options().items():
-            settings.data.init_args[name] = value
-        return settings
-
-    def as_yaml(self, settings: Namespace) -> str:
-        text = self._parser(self.command).dump(settings, skip_unset=False)
-        return f"# fm-lightning run config, format {CONFIG_FORMAT}\n{text}"
-
-    @rank_zero_only
-    def _save_config(self, *_: Any) -> None:
-        assert self.run is not None
-        with replacing(self.run.config) as path:
-            path.write_text(self.as_yaml(self.complete_settings()), "utf-8")
-
-    # Commands
 
     def fit(self, model: Model, datamodule: DataModule, ckpt_path: str | None) -> None:
         try:
-            self.trainer.fit(model, datamodule=datamodule, ckpt_path=ckpt_path, weights_only=True)
+            self._train(ckpt_path)
+            if self.checkpoints:
+                self._finish(self.checkpoints)
+            else:
+                self.test(model, datamodule, None)
+        except SIGTERMException:
+            if self.checkpoints and self.trainer.is_global_zero:
+                print(f"\nStopped. To go on: {_resuming(self.checkpoints.run)}", file=sys.stderr)
+            raise SystemExit(128 + self.signals.received) from None
+
+    def _train(self, ckpt_path: str | None) -> None:
+        if ckpt_path:
+            report.say(f"Resuming {ckpt_path} from step {self.first_step:,}.")
+        try:
+            self.trainer.fit(self.model, self.datamodule, ckpt_path=ckpt_path, weights_only=True)
         except ValueError as error:
             if "`val_check_interval`" in str(error):
                 raise InputError(f"--trainer.val_check_interval:{error}") from None
             raise
-        if self.checkpoints is None:
-            self.test(model, datamodule, None)
-            return
-        run, best = self.checkpoints.run, self.checkpoints.run.checkpoint("best")
-        if not best.exists():
+        if not self.trainer.global_step:
             raise InputError("No step was taken. See --trainer.max_epochs and --trainer.max_steps.")
-        figures = dict(self.checkpoints.best)
+        if self.trainer.global_step == self.first_step:
+            report.say("It had ended already. To go on, raise --trainer.max_epochs or --patience.")
+
+    def _finish(self, checkpoints: BestAndLast) -> None:
+        """Test the best weights, and fill the run's folder."""
+        model, trainer, run = self.model, self.trainer, checkpoints.run
+        best, old = str(run.checkpoint("best")), {}
+        figures = dict(checkpoints.best)
         if self.monitor not in figures and not model.trains_on_validation:
-            figures |= self._measure(self.trainer.validate, str(best))
+            figures |= self._measure(trainer.validate, model, best)
+        figures |= (tested := self._measure(trainer.test, model, best))
+        if self.settings.warm_start:
+            loggers, trainer.loggers = trainer.loggers, []
+            old = self._measure(
+                trainer.test, Model.load_from_checkpoint(self.settings.warm_start), None
+            )
+            trainer.loggers = loggers
+        if not trainer.is_global_zero:
+            return
+        figures |= {f"old/{name}": value for name, value in old.items()}
         figures |= {f"chosen/{name}": value for name, value in model.chosen.items()}
-        figures |= self.test(model, datamodule, str(best))
-        if self.trainer.is_global_zero:
-            with replacing(run.metrics) as path:
-                path.write_text(json.dumps(dict(sorted(figures.items())), indent=2) + "\n")
-        say(report.whereabouts(run, self.checkpoints.best_step, bool(self.trainer.loggers)))
+        with replacing(run.metrics) as path:
+            path.write_text(json.dumps(dict(sorted(figures.items())), indent=2) + "\n")
+        if tested:
+            print(report.results(model, "test", tested, old))
+        if isinstance(curves := trainer.logger, Curves):
+            sample = self.datamodule.sample.select(model.encoder.columns, self.datamodule.title)
+            draw_pairs(curves.experiment, model, sample, trainer.global_step)
+            project_vectors(curves.experiment, model)
+            curves.finalize("success")
+        print(report.whereabouts(run, checkpoints.best_step, isinstance(curves, Curves)))
 
     def validate(self, model: Model, datamodule: DataModule, ckpt_path: str) -> None:
-        figures = self._measure(self.trainer.validate, ckpt_path)
-        say(report.results(model, datamodule, "val", figures))
+        report.say(
+            report.results(model, "val", self._measure(self.trainer.validate, model, ckpt_path))
+        )
 
-    def test(self, model: Model, datamodule: DataModule, ckpt_path: str | None) -> dict[str, float]:
-        figures = self._measure(self.trainer.test, ckpt_path)
-        if figures:
-            say(report.results(model, datamodule, "test", figures))
-        return figures
+    def test(self, model: Model, datamodule: DataModule, ckpt_path: str | None) -> None:
+        report.say(
+            report.results(model, "test", self._measure(self.trainer.test, model, ckpt_path))
+        )
 
-    def _measure(self, evaluate: Callable[..., Any], ckpt_path: str | None) -> dict[str, float]:
-        arguments = {"ckpt_path": ckpt_path, "verbose": False, "weights_only": True}
-        results = evaluate(self.model, datamodule=self.datamodule, **arguments)
+    def _measure(
+        self, evaluate: Callable[..., Any], model: Model, path: str | None
+    ) -> dict[str, float]:
+        results = evaluate(model, self.datamodule, ckpt_path=path, verbose=False, weights_only=True)
         return dict(results[0]) if results else {}
 
 
-@rank_zero_only
-def _is_first_process() -> bool:
-    """Before there is a Trainer to ask. Other processes get None."""
-    return True
-
-
-def _class_name(chosen: Namespace) -> str:
-    return chosen.class_path.rpartition(".")[2]
-
-
-def _listed(given: Any) -> list[Any]:
-    """A Trainer argument that may be off, on, one object or several, as a list of objects."""
-    if given is None or isinstance(given, bool):
-        return []
-    return list(given) if isinstance(given, Sequence) else [given]
+def _resuming(run: Run) -> str:
+    program = ["python", sys.argv[0]] if sys.argv[0].endswith("train.py") else ["fm-lightning"]
+    options = ["--config", str(run.config), "--ckpt_path", str(run.checkpoint("last"))]
+    return shlex.join([*program, "fit", *options])

@@ -10,14 +10,14 @@ from jsonargparse import Namespace
 from lightning import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser
 
-from fm_lightning.cli.training import TrainingCLI
+from fm_lightning.cli.configuring import ConfiguredCLI
 from fm_lightning.data.cache import digest
 from fm_lightning.errors import DivergedError, InputError, needs_extra, require
 from fm_lightning.files import replacing
 from fm_lightning.models.base import Model, Space
 
 
-class TuningCLI(TrainingCLI):
+class TuningCLI(ConfiguredCLI):
     """Takes the options of `fit`. Those typed as --model.NAME stay as they are."""
 
     makes_runs = False

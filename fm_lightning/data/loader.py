@@ -1,6 +1,6 @@
 """Batches, sliced whole from encoded rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -9,6 +9,11 @@ from fm_lightning.batch import Batch, Cursor, Rows
 
 BLOCK = 2**10
 WINDOW = 2**20
+EVALUATION_BATCH = 8192
+
+
+def in_order(rows: Rows, size: int = EVALUATION_BATCH) -> Iterable[Batch]:
+    return [rows.as_batch()] if len(rows) <= size else Loader(rows, size)
 
 
 class Loader:

@@ -16,16 +16,16 @@ from fm_lightning.batch import Cursor, Rows
 from fm_lightning.data import splits, storage
 from fm_lightning.data.cache import Cache
 from fm_lightning.data.encoded import Encoded, open_encoded, save_encoded
-from fm_lightning.data.loader import Loader
+from fm_lightning.data.loader import EVALUATION_BATCH, Loader
 from fm_lightning.data.reading import in_chunks, join
 from fm_lightning.data.splits import TEST, TRAIN, VAL, Split
 from fm_lightning.errors import InputError, require
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
+from fm_lightning.features.kinds import to_specs
 from fm_lightning.features.records import Records, Spelling
 from fm_lightning.progress import counted
 
-EVALUATION_BATCH = 8192
 SAMPLE_ROWS = 50_000
 
 Task = Literal["binary", "regression"]
@@ -188,6 +188,26 @@ class DataModule(LightningDataModule, ABC):
             if fitted
             else Encoder.from_state(json.loads((folder / "state.json").read_text()))
         )
+
+    def adopt_fields(self, encoder: Encoder) -> None:
+        """Take a trained model's fields, and refuse them if an option asks for others."""
+        asked, has = to_specs(self.asked_fields(encoder)), to_specs(encoder.fields)
+        if differing := [name for name in asked | has if asked.get(name) != has.get(name)]:
+            raise InputError(
+                f"The checkpoint's model has other fields than the --data options ask for: "
+                f"{', '.join(differing[:10])}. A model's fields cannot be changed."
+            )
+        self.fields = encoder.fields
+
+    def asked_fields(self, encoder: Encoder) -> dict[str, Field]:
+        return self.fields
+
+    def extended(self, encoder: Encoder) -> Encoder:
+        """That Encoder, with features for the new values of these training rows."""
+        chunks = (
+            each.select(encoder.columns, self.title) for each in self._training_rows("counting")
+        )
+        return Encoder.fit(encoder.fields, chunks, extend=True)
 
     def encoded(self, encoder: Encoder) -> Encoded:
         if self._encoded is None or self._encoded[0].state != encoder.state:

@@ -35,6 +35,7 @@ class Sheet:
     def __init__(self, source: "Path | DataFrame", wanted: Collection[str], role: str) -> None:
         """The header of a text file is the line that names most of the `wanted` columns."""
         self.source = source
+        self.files = [source] if isinstance(source, Path) else []
         self.layout: Layout | None = None
         self.title = str(source) if isinstance(source, Path) else f"The {role}DataFrame"
         self.place = f"{self.title}, row"
@@ -53,7 +54,11 @@ class Sheet:
         source, found = self.source, [position(self.names, name, self.title) for name in wanted]
         if not isinstance(source, Path):
             for start in range(0, len(source), CHUNK_ROWS):
-                columns = [_from_pandas(source.iloc[start : start + CHUNK_ROWS, i]) for i in found]
+                chunk = (
+                    source if len(source) <= CHUNK_ROWS else source.iloc[start : start + CHUNK_ROWS]
+                )
+                series = [each for _, each in chunk.items()]
+                columns = [_from_pandas(series[i]) for i in found]
                 yield self._numbered(pa.table(columns, wanted), start)
         elif self.layout is None:
             file, start = _open_parquet(source), 0
@@ -133,10 +138,13 @@ def join(parts: Sequence[Records]) -> Records:
             raise InputError(f"{parts[0].place(0)}: {problem}. Convert or ignore it.") from None
         if len({piece.type for piece in pieces}) > 1:
             pieces = [each if each.type == pa.string() else as_ids(each) for each in pieces]
-        return by_value(pa.chunked_array(pieces))
+        alone = len(pieces) == len(pieces[0]) == 1
+        return pieces[0] if alone else by_value(pa.chunked_array(pieces))
 
     names = parts[0].table.column_names
-    return replace(parts[0], table=pa.table(in_parallel(joined, names), names))
+    return replace(
+        parts[0], table=pa.table(in_parallel(joined, names, rows=sum(map(len, parts))), names)
+    )
 
 
 def _scalar(cells: pa.Array) -> pa.Array:

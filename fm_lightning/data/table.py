@@ -17,6 +17,7 @@ from fm_lightning.data.review import describe_fields, warn_of_leaks
 from fm_lightning.data.splits import TEST, TRAIN, VAL, Split, group_keys
 from fm_lightning.errors import InputError, require
 from fm_lightning.features.categories import Cross
+from fm_lightning.features.encoder import MOST_FIELDS, Encoder
 from fm_lightning.features.field import Field
 from fm_lightning.features.inferring import infer_fields
 from fm_lightning.features.kinds import Spec, from_spec, to_specs
@@ -144,10 +145,10 @@ class Table(DataModule):
         return list(dict.fromkeys([*self.roles.values(), *self.candidates, *named]))
 
     def sources(self) -> tuple[list[Path] | None, object]:
-        sources = [sheet.source for some in self.sheets.values() for sheet in some]
-        files = [source for source in sources if isinstance(source, Path)]
+        sheets = [sheet for some in self.sheets.values() for sheet in some]
+        files = [file for sheet in sheets for file in sheet.files]
         counts = {part: len(some) for part, some in self.sheets.items()}
-        return files if len(files) == len(sources) else None, (self.columns, counts)
+        return files if len(files) == len(sheets) else None, (self.columns, counts)
 
     def read(self) -> Iterator[Records]:
         for sheets in self.sheets.values():
@@ -194,12 +195,9 @@ class Table(DataModule):
     # Fields
 
     def choose_fields(self, sample: Records) -> dict[str, Field]:
-        ignored = set(map(plain, self.ignore))
-        fields = {
-            key: field
-            for key, field in self.named.items()
-            if ignored.isdisjoint(map(plain, [key, *field.columns]))
-        }
+        if len(self.candidates) > MOST_FIELDS:
+            raise InputError(f"{self.title} has over {MOST_FIELDS:,} columns. Use --data.ignore.")
+        fields = dict(self.named)
         for name in self.candidates:
             own = {key: field for key, field in self.named.items() if field.columns == [name]}
             # Parts of a time stand side by side, so naming one leaves the others as they were.
@@ -212,14 +210,21 @@ class Table(DataModule):
                 self.left_out.append(name)
             for key, field in inferred.items():
                 taken = any(each.kind == field.kind for each in own.values())
-                if not (
-                    taken or plain(key) in ignored or (own and not isinstance(field, TimePart))
-                ):
+                if not (taken or (own and not isinstance(field, TimePart))):
                     fields[key if key not in fields else f"{key}_"] = field
-        if not fields:
+        if not (fields := self._unless_ignored(fields)):
             raise InputError(f"{self.title} has no column to learn from.")
         # By name, so that the order of the file's columns makes no difference.
         return dict(sorted(fields.items(), key=lambda item: plain(item[0])))
+
+    def asked_fields(self, encoder: Encoder) -> dict[str, Field]:
+        """What would be inferred gives way to the model's own."""
+        _ = self.columns  # It spells the named fields' columns as the file does.
+        return self._unless_ignored(encoder.fields | self.named)
+
+    def _unless_ignored(self, fields: dict[str, Field]) -> dict[str, Field]:
+        ignored = set(map(plain, self.ignore))
+        return {k: f for k, f in fields.items() if ignored.isdisjoint(map(plain, [k, *f.columns]))}
 
     def explain_fields(self) -> str:
         labels = self._labels(self.sample)

@@ -13,6 +13,8 @@ from fm_lightning.features.field import UNKNOWN, Features, Field, Tally
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import ITEM, Column, Records
 
+MOST_ITEMS = 2000
+
 
 @dataclass
 class Categorical(Field):
@@ -47,11 +49,18 @@ class Categorical(Field):
         return Features(self._look_up(keys.values).take(keys.codes))
 
     def learn(self, tally: Tally) -> None:
+        self.vocabulary = []
+        self.extend(tally)
+
+    def extend(self, tally: Tally) -> None:
         kept = pa.table(tally._asdict()).filter(tally.counts >= self.min_count)
         # Common values first, so that the rows a batch touches lie close together.
         kept = kept.sort_by([("counts", "descending"), ("values", "ascending")])
-        self.vocabulary = kept["values"].to_numpy().tolist()
+        self.vocabulary = list(dict.fromkeys([*self.vocabulary, *kept["values"].to_numpy()]))
         vars(self).pop("_positions", None)
+
+    def labels(self) -> list[str]:
+        return [value.replace(ITEM, " × ") for value in self.vocabulary[:10_000]]
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -66,8 +75,8 @@ class Categorical(Field):
 class List(Categorical):
     """Several values in one cell, such as "Comedy|Drama" or a Parquet list.
 
-    Each of a row's n items has the value 1/√n, so that a long list weighs about as much
-    as one category. An empty list is one blank item.
+    A list is a set of features. Each of a row's n has the value 1/√n, so that a long list weighs
+    about as much as one category. An empty list is one blank item.
     """
 
     kind = "list"
@@ -81,25 +90,34 @@ class List(Categorical):
 
     def tally(self, records: Records) -> Tally:
         column = records[self.column]
-        items, lengths = self._split(column.values)
+        items, lengths = self._split(column)
         return Tally(items, column.counts.repeat(lengths))
 
     def encode(self, records: Records) -> Features:
         column = records[self.column]
-        items, lengths = self._split(column.values)
-        starts = (lengths.cumsum() - lengths)[column.codes]
-        lengths = lengths[column.codes]
-        return Features(self._look_up(items), lengths**-0.5, starts, lengths)
+        items, lengths = self._split(column)
+        cells = np.arange(len(lengths)).repeat(lengths)
+        cells, found = np.divmod(np.unique(cells * self.size + self._look_up(items)), self.size)
+        lengths = np.bincount(cells)
+        starts, lengths = (lengths.cumsum() - lengths)[column.codes], lengths[column.codes]
+        return Features(found.astype(np.int32), lengths**-0.5, starts, lengths)
 
-    def _split(self, cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
-        """The items of all cells, and how many each cell has."""
+    def _split(self, column: Column) -> tuple[pa.Array, np.ndarray]:
+        """The items of all distinct cells, and how many each has. Blank items do not count."""
+        cells = column.values
         text = cells.cast(pa.string()).fill_null("")
         listed = pc.starts_with(text, ITEM)
         typed = pc.replace_substring(
             text if cells.type == pa.string() else as_ids(cells), self.separator, ITEM
         )
         lists = pc.split_pattern(pc.if_else(listed, pc.utf8_slice_codeunits(text, 1), typed), ITEM)
-        return as_ids(lists.flatten()), lists.value_lengths().to_numpy().astype(np.int64)
+        items, owners = as_ids(lists.flatten()), lists.value_parent_indices().to_numpy()
+        present = pc.not_equal(items, "").to_numpy(zero_copy_only=False)
+        lengths = np.bincount(owners[present], minlength=len(lists))
+        if (long := lengths > MOST_ITEMS).any():
+            column.refuse(long, f"a list of over {MOST_ITEMS:,} items. Keep only the latest ones.")
+        present[lists.offsets.to_numpy()[:-1][lengths == 0]] = True
+        return items.filter(present), lengths.clip(min=1)
 
 
 @dataclass

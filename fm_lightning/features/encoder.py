@@ -20,6 +20,7 @@ from fm_lightning.features.records import Records
 from fm_lightning.threads import in_parallel
 
 FORMAT = 1
+MOST_FIELDS, MOST_FEATURES = 1000, 2**31 - 2**16
 
 
 class Encoder:
@@ -30,15 +31,30 @@ class Encoder:
     """
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
+        if len(fields) > MOST_FIELDS:
+            raise InputError(
+                f"{len(fields):,} fields are over the limit of {MOST_FIELDS:,}. "
+                "Ignore some, or make them one list."
+            )
         ordered = sorted(fields.items(), key=lambda item: (item[1].interacts, item[1].multi_valued))
         self.fields = dict(ordered)
         self.sizes = [field.size for field in self.fields.values()]
         *self.offsets, self.size = accumulate(self.sizes, initial=0)
+        if self.size > MOST_FEATURES:
+            raise InputError(
+                f"{self.size:,} features are over the limit of {MOST_FEATURES:,}. "
+                "Use fewer `buckets`."
+            )
         self.linear_only = sum(not field.interacts for field in self.fields.values())
 
     @classmethod
-    def fit(cls, fields: Mapping[str, Field], training_rows: Iterable[Records]) -> Self:
-        """Learn from the training rows, which come some at a time."""
+    def fit(
+        cls, fields: Mapping[str, Field], training_rows: Iterable[Records], extend: bool = False
+    ) -> Self:
+        """Learn from the training rows, which come some at a time.
+
+        With `extend`, the fields are fitted ones, which keep what they know and take in new values.
+        """
         tallied: list[tuple[Field, list[Tally]]] = [(deepcopy(f), []) for f in fields.values()]
 
         def count(records: Records, field: Field, tallies: list[Tally]) -> None:
@@ -49,7 +65,11 @@ class Encoder:
 
         for records in training_rows:
             in_parallel(partial(count, records), *zip(*tallied, strict=True))
-        in_parallel(lambda pair: pair[0].learn(pair[0].merge(pair[1])), tallied)
+
+        def settle(field: Field, tallies: list[Tally]) -> None:
+            (field.extend if extend else field.learn)(field.merge(tallies))
+
+        in_parallel(settle, *zip(*tallied, strict=True))
         return cls({name: field for name, (field, _) in zip(fields, tallied, strict=True)})
 
     @property
@@ -60,24 +80,25 @@ class Encoder:
     def encode(self, records: Records) -> Rows:
         singles: list[Features] = []
         lists: list[Ragged] = []
-        encoded = in_parallel(lambda field: field.encode(records), self.fields.values())
+        encoded = in_parallel(
+            lambda field: field.encode(records), self.fields.values(), rows=len(records)
+        )
         for field, offset, each in zip(self.fields.values(), self.offsets, encoded, strict=True):
-            # The kernels check no bounds, so this is where indices are checked.
-            if len(records) and not 0 <= each.indices.min() <= each.indices.max() < field.size:
-                raise IndexError(f"{field} gave an index outside its {field.size} features")
-            each = each._replace(indices=each.indices + np.int32(offset))
             if field.multi_valued:
                 indices, values, starts, lengths = map(torch.tensor, each)
-                lists.append(Ragged(indices, starts, lengths, values.float()))
+                lists.append(
+                    Ragged(_placed(indices, field.size, offset), starts, lengths, values.float())
+                )
             else:
                 singles.append(each)
         indices = _side_by_side([each.indices for each in singles], len(records), np.int32)
+        indices = _placed(indices, self.sizes[: len(singles)], self.offsets[: len(singles)])
         if all(each.values is None for each in singles):
             return Rows(indices, None, lists)
         columns = [1 if each.values is None else each.values for each in singles]
         return Rows(indices, _side_by_side(columns, len(records), np.float32), lists)
 
-    def count_unknown(self, rows: Rows) -> dict[str, tuple[int, int]]:
+    def count_unknown(self, rows: Rows) -> list[tuple[int, int]]:
         """For each field, how many of its values in these rows are unknown, and how many it has."""
         singles = rows.indices.shape[1]
         unknown = (rows.indices == torch.tensor(self.offsets[:singles], dtype=torch.int32)).sum(0)
@@ -86,7 +107,7 @@ class Encoder:
             before = torch.cat([torch.zeros(1).long(), (each.indices == offset).cumsum(0)])
             within = before[each.starts + each.lengths] - before[each.starts]
             counts.append((int(within.sum()), int(each.lengths.sum())))
-        return dict(zip(self.fields, counts, strict=True))
+        return counts
 
     @cached_property
     def state(self) -> dict[str, Any]:
@@ -110,8 +131,18 @@ class Encoder:
             kind = KINDS[stored.pop("kind")]
             settings = {f.name: stored.pop(f.name) for f in dataclasses.fields(kind) if f.init}
             fields[name] = kind(**settings)
-            vars(fields[name]).update(stored)
+            learned = (each.name for each in dataclasses.fields(kind) if not each.init)
+            vars(fields[name]).update({key: stored[key] for key in learned})
         return cls(fields)
+
+
+def _placed(indices: Tensor, sizes: list[int] | int, offsets: list[int] | int) -> Tensor:
+    """The kernels check no bounds, so this is where indices are checked."""
+    array = indices.numpy()
+    if (array.view(np.uint32).max(0, initial=0) >= sizes).any():
+        raise IndexError("A field gave an index beyond its features.")
+    array += np.array(offsets, np.int32)
+    return indices
 
 
 def _side_by_side(columns: list[Any], rows: int, dtype: type) -> Tensor:

@@ -75,5 +75,12 @@ class Field(ABC):
     def learn(self, tally: Tally) -> None:
         """Settle the features, given the tally of all training rows."""
 
+    def extend(self, tally: Tally) -> None:  # noqa: B027
+        """Take in the new values of later rows, if this kind can. Old features keep their place."""
+
+    def labels(self) -> list[str]:
+        """What the features after the unknown one stand for, as far as that can be said."""
+        return []
+
     @abstractmethod
     def encode(self, records: Records) -> Features: ...

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -74,6 +75,9 @@ class Bucketed(Amount):
             cuts = np.flatnonzero(np.diff(bucket))
         # Halfway between two values, where rounding cannot carry a value across.
         self.edges = (numbers[cuts] / 2 + numbers[cuts + 1] / 2).tolist()
+
+    def labels(self) -> list[str]:
+        return [f"{low:g} to {high:g}" for low, high in pairwise([-np.inf, *self.edges, np.inf])]
 
     def encode(self, records: Records) -> Features:
         column = records[self.column]

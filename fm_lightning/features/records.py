@@ -48,7 +48,8 @@ class Records:
 
     def select(self, wanted: Sequence[str], source: object) -> Self:
         """Only the wanted columns, under those names."""
-        found = [position(self.names, name, source) for name in wanted]
+        names = self.names
+        found = [position(names, name, source) for name in wanted]
         table = self.table.select([*found, self.table.num_columns - 2, self.table.num_columns - 1])
         return replace(self, table=table.rename_columns([*wanted, SOURCE, LINE]))
 
@@ -56,6 +57,8 @@ class Records:
         return f"{self.table[SOURCE][row]} {self.table[LINE][row]}"
 
     def __getitem__(self, name: str) -> "Column":
+        if len(self) == 1 and not pa.types.is_dictionary((cell := self.table[name]).type):
+            return Column(name, cell.combine_chunks(), np.ones(1, int), np.zeros(1, int), self)
         cells = by_value(self.table[name])
         values, codes = cells.dictionary, cells.indices.to_numpy()
         counts = np.bincount(codes, minlength=len(values))
@@ -99,6 +102,8 @@ def plain(name: str) -> str:
 
 def position(names: Sequence[str], wanted: str, source: object, remedy: str = "") -> int:
     """Where a column is, whatever its letter case and spaces."""
+    if names.count(wanted) == 1:
+        return names.index(wanted)
     same = [i for i, name in enumerate(names) if name == wanted]
     same = same or [i for i, name in enumerate(names) if plain(name) == plain(wanted)]
     if not same:

@@ -2,8 +2,8 @@
 
 import re
 import warnings
-from abc import abstractmethod
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -118,8 +118,13 @@ class TimePart(Categorical):
 
     date_format: str | None = None
 
-    @abstractmethod
-    def part(self, seconds: np.ndarray) -> np.ndarray: ...
+    unit: ClassVar[int]
+    shift: ClassVar[int] = 0
+    period: ClassVar[int] = 0
+
+    def part(self, seconds: np.ndarray) -> np.ndarray:
+        units = seconds // self.unit + self.shift
+        return units % self.period if self.period else units
 
     def keys(self, records: Records) -> Column:
         column = records[self.column]
@@ -134,25 +139,16 @@ class TimePart(Categorical):
 class Hour(TimePart):
     """The hour of the day, from 0 to 23."""
 
-    kind = "hour"
-
-    def part(self, seconds: np.ndarray) -> np.ndarray:
-        return seconds // 3600 % 24
+    kind, unit, period = "hour", 3600, 24
 
 
 class Weekday(TimePart):
     """The day of the week, from 0 for Monday."""
 
-    kind = "weekday"
-
-    def part(self, seconds: np.ndarray) -> np.ndarray:
-        return (seconds // 86400 + 3) % 7
+    kind, unit, shift, period = "weekday", 86400, 3, 7
 
 
 class Day(TimePart):
     """The date, as days since 1970. Every day after the training rows is unknown."""
 
-    kind = "day"
-
-    def part(self, seconds: np.ndarray) -> np.ndarray:
-        return seconds // 86400
+    kind, unit = "day", 86400

@@ -1,10 +1,12 @@
 """What all models share: the Encoder, the table, evaluation, and the place in the data."""
 
+import inspect
 import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal, get_args
+from copy import deepcopy
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import torch
 from lightning import LightningModule
@@ -15,12 +17,22 @@ from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.module import DataModule
 from fm_lightning.errors import InputError, require
 from fm_lightning.features.encoder import Encoder
-from fm_lightning.features.kinds import to_specs
 from fm_lightning.models import loop
-from fm_lightning.models.checkpoint import FORMAT, KEY, our_part
+from fm_lightning.models.checkpoint import (
+    FORMAT,
+    KEY,
+    damage_reported,
+    our_part,
+    read_checkpoint,
+    refuse_if_too_large,
+    subclasses,
+)
 from fm_lightning.models.reporting import Reporter
+from fm_lightning.models.warming import old_rows
 from fm_lightning.nn.link import Link
 from fm_lightning.nn.table import EmbeddingTable, Lookup
+
+MOST_RANK = 512
 
 Backend = Literal["auto", "torch", "numba"]
 Space = dict[str, list[Any] | tuple[float, float]]
@@ -37,6 +49,10 @@ class Model(LightningModule, ABC):
     search_space: ClassVar[Space]
     needs_fields = False
     """Whether `interact` reads each field's vector."""
+    is_plain_fm = False
+    """Whether the interaction is the FM's pairs and nothing else."""
+    has_deep_part = False
+    """Whether the interaction has a part that no pair of fields accounts for."""
     trains_on_validation = False
     default_epochs = 30
     validations_in_an_epoch = 1
@@ -48,7 +64,7 @@ class Model(LightningModule, ABC):
     def __init__(self, rank: int, backend: Backend) -> None:
         """`rank` is the table's."""
         super().__init__()
-        require(rank >= 0, "--model.rank", rank, "0 or more")
+        require(0 <= rank <= MOST_RANK, "--model.rank", rank, f"from 0 to {MOST_RANK}")
         require(backend in get_args(Backend), "--model.backend", backend, "auto, torch or numba")
         self.rank, self.backend = int(rank), backend
         self.link, self.reporter, self.cursor = Link(), Reporter(Link()), Cursor(seed=0)
@@ -57,7 +73,9 @@ class Model(LightningModule, ABC):
         self.chosen: dict[str, float] = {}
         """The settings that were left to the model, as it chose them."""
         self.trained_on: dict[str, Any] = {}
-        self._resuming = False
+        self.optimizer_state: dict[int, dict[str, Tensor]] = {}
+        """That of the checkpoint, for a warm start."""
+        self._resuming = self._warming = False
 
     @abstractmethod
     def interact(self, lookup: Lookup) -> Tensor:
@@ -65,6 +83,10 @@ class Model(LightningModule, ABC):
 
     def build_layers(self, fields: int) -> None:
         """Make any dense layers, given how many fields have vectors."""
+
+    def pair_strengths(self, fields: int) -> Tensor:
+        """How much each pair of fields counts. The diagonal is for the pairs within a list."""
+        return torch.ones(fields, fields)
 
     def forward(self, batch: Batch) -> Tensor:
         """Each row's logit on the true scale or, for regression, its prediction."""
@@ -81,6 +103,7 @@ class Model(LightningModule, ABC):
             raise InputError(
                 f"{type(self).__name__} needs a rank above 0, and a field with vectors."
             )
+        refuse_if_too_large(encoder.size, self.rank)
         self.encoder = encoder
         self.table = kind(encoder.sizes, self.rank, encoder.linear_only, self.needs_fields)
         self.build_layers(paired)
@@ -104,8 +127,33 @@ class Model(LightningModule, ABC):
         if stage == "fit":
             if not hasattr(self, "encoder"):
                 self.build(data.encoder)
+            elif self._warming:
+                self._take_in_new_values()
             seed = self.trainer.strategy.broadcast(int(torch.randint(2**31, ())))
             self.cursor, self._resuming = Cursor(seed, self.trainer.current_epoch), False
+
+    def warm_copy(self) -> Self:
+        """A copy whose next fit goes on from these weights, with rows for the data's new values."""
+        trainer, self._trainer = self._trainer, None
+        try:
+            copy = deepcopy(self)
+        finally:
+            self._trainer = trainer
+        if trainer and trainer.optimizers:
+            copy.optimizer_state = deepcopy(trainer.optimizers[0].state_dict()["state"])
+        copy._warming = True
+        return copy
+
+    def _take_in_new_values(self) -> None:
+        old, weights = self.encoder, self.state_dict()
+        self.data.adopt_fields(old)
+        self.build(self.data.extended(old))
+        rows, own = old_rows(old, self.encoder)
+        for at, name in ((1, "table.linear"), (2, "table.factors")):
+            weights[name] = weights[name][rows]
+            if state := self.optimizer_state.get(at):
+                state["sum"] = state["sum"][rows] * own[:, None]
+        self.load_state_dict(weights)
 
     def training_batches(self, loader: Iterable[Batch]) -> Iterable[Any]:
         """What `training_step` is to get in an epoch."""
@@ -130,8 +178,8 @@ class Model(LightningModule, ABC):
                 "batch size. Give the same --data options as in its run's config.yaml, or train "
                 "on from it with --warm_start."
             )
-        if self._resuming and to_specs(data.fields) != to_specs(self.encoder.fields):
-            raise InputError("The checkpoint cannot be resumed with other --data.fields.")
+        if self._resuming:
+            data.adopt_fields(self.encoder)
         self.trained_on = trained_on
         self._check_task(trained=not fresh)
         if data.task == "binary":
@@ -143,6 +191,7 @@ class Model(LightningModule, ABC):
         self.reporter = Reporter(self.link).to(self.device)
         self.train()
         self.start(encoded, fresh)
+        self._warming = False
 
     def _check_task(self, trained: bool = True) -> None:
         if trained and self.link.regression != (self.data.task == "regression"):
@@ -210,19 +259,55 @@ class Model(LightningModule, ABC):
             "cursor": [self.cursor.seed, self.cursor.epoch, self.cursor.row],
         }
 
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *_: Any, **changes: Any) -> Self:
+        """On the CPU, as the checkpoint's own class. Lightning's would import what the file names.
+
+        Args:
+            changes: Arguments to give the model in place of the stored ones, if it takes them.
+        """
+        checkpoint = read_checkpoint(checkpoint_path)
+        name = checkpoint[KEY]["model"]
+        if name not in subclasses(cls):
+            raise InputError(
+                f"{checkpoint_path} holds a {name}, which is not a known {cls.__name__}."
+            )
+        kind = subclasses(cls)[name]
+        changes = {k: v for k, v in changes.items() if k in inspect.signature(kind).parameters}
+        with torch.random.fork_rng([]), damage_reported(checkpoint_path):
+            model = kind(**checkpoint["hyper_parameters"] | changes)
+            model.on_load_checkpoint(checkpoint)
+            model.load_state_dict(checkpoint["state_dict"])
+        return model
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored = our_part(checkpoint)
-        self.build(Encoder.from_state(stored["encoder"]))
-        self._check_shapes(checkpoint)
-        self.link = Link(*stored["link"])
-        self.reporter = Reporter(self.link)
-        self.constant, self.chosen = stored["constant"], stored["chosen"]
-        self.trained_on = stored["trained_on"]
-        self.cursor.seed, self.cursor.epoch, self.cursor.row = stored["cursor"]
+        with damage_reported("The checkpoint"):
+            encoder = Encoder.from_state(stored["encoder"])
+            with torch.device("meta"):  # No size in the file is believed before it is checked.
+                outline = type(self)(**self.hparams)
+                outline.build(encoder)
+            outline._check_shapes(checkpoint)
+            self.link = Link(bool(stored["link"][0]), *map(float, stored["link"][1:]))
+            self.constant, self.chosen = stored["constant"], dict(stored["chosen"])
+            self.trained_on = dict(stored["trained_on"])
+            self.cursor.seed, self.cursor.epoch, self.cursor.row = map(int, stored["cursor"])
+            self.optimizer_state = checkpoint.get("optimizer_states", [{"state": {}}])[0]["state"]
+            outline._check_optimizer_state(self.optimizer_state)
+        self.build(encoder)
+        self.reporter, self._warming = Reporter(self.link), False
         if self._trainer and self.trainer.state.fn == "fit" and "loops" in checkpoint:
             batches = self.cursor.row // (self.data.batch_size * self.cursor.group)
             loop.rewind(checkpoint, self.cursor.epoch, batches, begun=self.cursor.row > 0)
             self._resuming = True
+
+    def _check_optimizer_state(self, states: dict[int, dict[str, Tensor]]) -> None:
+        shapes = [each.shape for each in self.parameters()]
+        for at, state in states.items():
+            for name, tensor in state.items():
+                if tensor.shape != (() if name == "step" else shapes[at]):
+                    raise ValueError("the optimizer's state does not fit the weights")
+                state[name] = tensor.contiguous()
 
     def _check_shapes(self, checkpoint: dict[str, Any]) -> None:
         def shapes(state: dict[str, Tensor]) -> dict[str, torch.Size]:

@@ -1,6 +1,5 @@
 """The Bayesian Factorization Machine (Freudenthaler, Schmidt-Thieme and Rendle 2011)."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
@@ -11,11 +10,9 @@ from torch import Tensor
 from fm_lightning.batch import Batch, Cursor
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.errors import InputError, require, suggest
-from fm_lightning.models.base import Model, Space
-from fm_lightning.models.checkpoint import KEY
+from fm_lightning.models.base import MOST_RANK, Model, Space
+from fm_lightning.models.checkpoint import KEY, damage_reported
 from fm_lightning.nn.table import Lookup
-
-logger = logging.getLogger(__name__)
 
 SWEEPS_IN_AN_EPOCH = 20
 BURN_IN = 15
@@ -35,6 +32,7 @@ class BayesianFM(Model):
         train_on_validation: Whether the validation rows train too, since nothing is stopped early.
     """
 
+    is_plain_fm = True
     search_space: ClassVar[Space] = {"rank": [4, 8, 12, 16, 24], "prior": (1e-3, 3.0)}
 
     def __init__(
@@ -47,9 +45,9 @@ class BayesianFM(Model):
         folded_rank: int = 48,
         train_on_validation: bool = True,
     ) -> None:
-        require(rank >= 0, "--model.rank", rank, "0 or more")
+        require(0 <= rank <= MOST_RANK, "--model.rank", rank, f"from 0 to {MOST_RANK}")
         require(sweeps >= 1, "--model.sweeps", sweeps, "at least 1")
-        require(folded_rank >= 0, "--model.folded_rank", folded_rank, "0 or more")
+        require(0 <= folded_rank <= MOST_RANK, "--model.folded_rank", folded_rank, "0 to 512")
         require(prior is None or 0 < prior < math.inf, "--model.prior", prior, "positive")
         super().__init__(folded_rank if rank else 0, "auto")
         self.save_hyperparameters()
@@ -71,6 +69,8 @@ class BayesianFM(Model):
                 "BayesianFM samples on the CPU, in one process; what it gives runs anywhere. "
                 "Set --trainer.accelerator cpu and --trainer.devices 1."
             )
+        if stage == "fit":
+            self._sampler = None
         super().setup(stage)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -87,7 +87,7 @@ class BayesianFM(Model):
             raise InputError("BayesianFM takes no `linear_only` field. Its priors see to that.")
         if self.prior is None and "prior" not in self.chosen:
             self.chosen = {"prior": self._choose_prior(encoded)}
-            logger.info("\nChosen on the validation rows: prior %g.", self.chosen["prior"])
+            self.print(f"\nChosen on the validation rows: prior {self.chosen['prior']:g}.")
         self._sampler = Sampler(
             encoded.parts[: 1 + self.trains_on_validation],
             self.encoder.sizes,
@@ -102,7 +102,10 @@ class BayesianFM(Model):
             self.cursor.seed,
         )
         if self._resuming:
-            self._sampler.restore(self._stored)
+            with damage_reported("The checkpoint"):
+                self._sampler.restore(self._stored)
+        elif not fresh:
+            self._sampler.build_on([each.detach().clone() for each in self.table.parameters()])
         self._stored = {}
 
     def _choose_prior(self, encoded: Encoded) -> float:
@@ -146,6 +149,11 @@ class BayesianFM(Model):
             self.reporter.report_training(self)
         if ending:
             self._sampler.fold_into(self.table)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if self._sampler and self._trainer and self.trainer.training:  # A save in mid-epoch.
+            self._sampler.fold_into(self.table)
+        return super().state_dict(*args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -1,7 +1,10 @@
 """Reading a checkpoint: as data only, and with a message when it is not one of ours."""
 
 import inspect
+import os
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +18,59 @@ KEY = "fm_lightning"
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    if not Path(path).is_file():
+    path = Path(path).expanduser()
+    if not path.is_file():
         raise InputError(f"There is no checkpoint at {path}.")
     try:
         checkpoint: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=True)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+    except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError):
         raise InputError(f"{path} is cut off, or is not a checkpoint of fm-lightning.") from None
     our_part(checkpoint, path)
+    with damage_reported(path):
+        if not all(torch.isfinite(each).all() for each in checkpoint["state_dict"].values()):
+            raise ValueError("some weights are not finite")
+        if not isinstance(checkpoint[KEY]["model"], str) or checkpoint["global_step"] < 0:
+            raise ValueError("it names no model")
+        dict(checkpoint["hyper_parameters"])
     return checkpoint
 
 
 def our_part(checkpoint: dict[str, Any], name: object = "The file") -> dict[str, Any]:
-    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
+    if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get(KEY), dict):
         raise InputError(f"{name} is not a checkpoint of fm-lightning.")
     stored: dict[str, Any] = checkpoint[KEY]
-    if stored["format"] != FORMAT:
+    if stored.get("format") != FORMAT:
         raise InputError(
-            f"{name} has format {stored['format']}, and this version reads format {FORMAT}. "
+            f"{name} has format {stored.get('format')}, and this version reads format {FORMAT}. "
             "Upgrade fm-lightning."
         )
     return stored
+
+
+@contextmanager
+def damage_reported(name: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{name} is damaged: {type(error).__name__}: {str(error)[:200]}."
+        ) from None
+
+
+def refuse_if_too_large(features: int, rank: int) -> None:
+    """Before anything is allocated. Adagrad doubles the table, and a feature has 8 bytes more."""
+    needed = features * 8 * (rank + 2)
+    memory = (
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else needed
+    )
+    if needed > memory:
+        raise InputError(
+            f"A table of {features:,} features at rank {rank} needs {needed / 1e9:,.0f} GB, and "
+            f"this machine has {memory / 1e9:,.0f}. Hash the largest fields into fewer `buckets`, "
+            "raise their `min_count`, or lower --model.rank."
+        )
 
 
 def subclasses(base: type) -> dict[str, type]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from fm_lightning.errors import require
@@ -28,7 +29,7 @@ class DCNv2(GradientModel):
         backend: `auto` is the Numba kernels for the table on a CPU, and PyTorch elsewhere.
     """
 
-    needs_fields = True
+    needs_fields = has_deep_part = True
     search_space: ClassVar[Space] = (
         GradientModel.search_space | MLP_SPACE | {"cross_layers": [1, 2, 3]}
     )
@@ -53,6 +54,9 @@ class DCNv2(GradientModel):
     def build_layers(self, fields: int) -> None:
         self.cross = CrossNetwork(fields * self.rank, self.cross_layers)
         self.mlp = MLP(fields * self.rank, self.hidden, self.dropout)
+
+    def pair_strengths(self, fields: int) -> Tensor:
+        return torch.zeros(fields, fields)
 
     def interact(self, lookup: Lookup) -> Tensor:
         return self.cross(lookup.fields) + self.mlp(lookup.fields)

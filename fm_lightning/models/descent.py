@@ -1,7 +1,7 @@
 """Training by gradient descent, for every model but the Bayesian one."""
 
-import logging
 import math
+from copy import deepcopy
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -13,8 +13,6 @@ from fm_lightning.errors import InputError, require
 from fm_lightning.models import loop, replicas
 from fm_lightning.models.base import Backend, Model, Space
 from fm_lightning.nn.optimizer import AdagradAdam
-
-logger = logging.getLogger(__name__)
 
 ROWS_IN_A_GROUP = 2**16
 MLP_SPACE: Space = {"dropout": [0.0, 0.1, 0.3, 0.5], "dense_learning_rate": (2e-4, 1e-2)}
@@ -94,9 +92,8 @@ class GradientModel(Model):
             problem = encoded, self.encoder, self.link, self.rank, self.data.batch_size
             found = choose_settings(*problem, self.chosen | self.given)
             self.chosen = trainer.strategy.broadcast(self.chosen | found)
-            if trainer.is_global_zero:
-                listed = ", ".join(f"{name} {value:g}" for name, value in found.items())
-                logger.info("\nChosen on the validation rows: %s.", listed)
+            listed = ", ".join(f"{name} {value:g}" for name, value in found.items())
+            self.print(f"\nChosen on the validation rows: {listed}.")
         self.chosen = {name: value for name, value in self.chosen.items() if name not in self.given}
         settings = self.chosen | self.given
         table.l2_linear, table.l2_factors = settings["l2_linear"], settings["l2_factors"]
@@ -104,6 +101,12 @@ class GradientModel(Model):
         table.set_frequencies(encoded.frequencies)
         if fresh:
             table.start_from(encoded.raw_constant(self.link.regression))
+        if self._warming and self.optimizer_state:
+            optimizer = trainer.optimizers[0]
+            optimizer.load_state_dict(
+                optimizer.state_dict() | {"state": deepcopy(self.optimizer_state)}
+            )
+        self.optimizer_state = {}
         if trainer.world_size > 1:
             replicas.make_equal(table)
 

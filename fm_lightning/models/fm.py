@@ -22,6 +22,8 @@ class FM(GradientModel):
         backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
+    is_plain_fm = True
+
     def __init__(
         self,
         rank: int = 16,

@@ -37,5 +37,8 @@ class FwFM(GradientModel):
     def build_layers(self, fields: int) -> None:
         self.pairs = WeightedPairs(fields)
 
+    def pair_strengths(self, fields: int) -> Tensor:
+        return self.pairs.strengths.triu(1).cpu()
+
     def interact(self, lookup: Lookup) -> Tensor:
         return self.pairs(lookup.fields)

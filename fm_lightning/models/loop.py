@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 from lightning import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, Timer
 
 
 def counts_steps(trainer: Trainer) -> bool:
@@ -26,7 +26,7 @@ def _watches_steps(callback: Callback) -> bool:
         "on_before_optimizer_step",
     )
     hooked = any(getattr(type(callback), hook) is not getattr(Callback, hook) for hook in hooks)
-    return hooked and not isinstance(callback, ProgressBar | Timer)
+    return hooked and not isinstance(callback, ProgressBar | Timer | Checkpoint)
 
 
 def add_steps(trainer: Trainer, steps: int) -> None:

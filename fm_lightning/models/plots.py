@@ -1,5 +1,6 @@
 """The ROC, precision-recall and calibration plots of the test rows, for TensorBoard."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,6 @@ def draw_plots(writer: Any, histogram: Tensor, step: int) -> None:
 
 
 def _draw(x_label: str, y_label: str, curve: tuple, guide: tuple) -> np.ndarray:
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
     figure = Figure((4, 4), dpi=110)
@@ -47,6 +47,13 @@ def _draw(x_label: str, y_label: str, curve: tuple, guide: tuple) -> np.ndarray:
     axes.plot(*guide, "--", color="grey")
     axes.plot(*curve, "o-" if len(curve[0]) <= CALIBRATION_BINS else "-")
     axes.grid(alpha=0.3)
+    return as_image(figure)
+
+
+def as_image(figure: Any) -> np.ndarray:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
     canvas = FigureCanvasAgg(figure)
-    canvas.draw()
+    with warnings.catch_warnings(action="ignore"):  # Of letters that the font lacks.
+        canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3]

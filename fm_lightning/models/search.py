@@ -14,6 +14,8 @@ from fm_lightning.nn.link import Link
 
 BUDGET = 1.5e8
 """Rows × slots that all trials together may train on. That is about two seconds on two cores."""
+NOISE = 3e-5
+"""A gain in the validation loss below this is none."""
 FEWEST_TRIALS = 3
 MOST_TRIAL_ROWS = 2_000_000
 MOST_VALIDATION_ROWS = 200_000
@@ -43,6 +45,7 @@ def choose_settings(
     }
     free = [name for name in best if name not in given]
     best = {name: _rounded(value) for name, value in best.items()} | given
+    highest = {name: 100 * value for name, value in best.items()} | {"learning_rate": 0.3}
     budget = max(FEWEST_TRIALS, effort * BUDGET / slots / rows)
     longest = int(min(30, max(1, budget // 8)))
     losses: dict[tuple[float, ...], float] = {}
@@ -50,7 +53,8 @@ def choose_settings(
     def loss(settings: dict[str, float]) -> float:
         nonlocal budget
         key = tuple(settings.values())
-        if key not in losses and budget >= 1:
+        sane = all(settings[name] <= highest[name] for name in free)
+        if key not in losses and budget >= 1 and sane:
             losses[key], epochs = _trial(
                 encoded, encoder, link, rank, batch_size, settings, longest
             )
@@ -60,7 +64,7 @@ def choose_settings(
     for step in (3, 3, math.sqrt(3)):
         for name in (each for each in free if rank or each != "l2_factors"):
             for factor in (step, 1 / step):
-                while loss(best) - 1e-5 > loss(
+                while loss(best) - NOISE > loss(
                     other := best | {name: _rounded(best[name] * factor)}
                 ):
                     best = other

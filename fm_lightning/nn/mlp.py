@@ -53,7 +53,7 @@ class Masks(nn.Module):
 
     def __init__(self, rate: float) -> None:
         super().__init__()
-        self.rate, self.seed, self.counter = rate, int(torch.randint(2**31, ())), 0
+        self.rate, self.seed, self.counter = rate, int(torch.randint(2**31, (), device="cpu")), 0
         self._drawn = torch.empty(0)
 
     def like(self, units: Tensor) -> Tensor:

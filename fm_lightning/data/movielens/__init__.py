@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from fm_lightning.data.movielens.layouts import VARIANTS
 from fm_lightning.data.movielens.reading import read_ratings
 from fm_lightning.data.movielens.sources import provide
 from fm_lightning.data.splits import TEST, Split
-from fm_lightning.errors import require
+from fm_lightning.errors import InputError, require
 from fm_lightning.features.categories import Categorical, List
 from fm_lightning.features.field import Field
 from fm_lightning.features.numbers import Bucketed
@@ -103,3 +103,18 @@ class MovieLens(DataModule):
             }
             fields |= {k: v for k, v in context.items() if v.column in sample.names}
         return fields
+
+    def films_for(self, user: str) -> tuple[Any, Any, Any]:
+        """As frames: the user at their last rating, all rated films, and those they have rated."""
+        import pandas as pd
+
+        names = self.chunks[0].names
+        about_films = ["movie", "title", "genres", "year"]
+        frames = (chunk.table.select(names).to_pandas() for chunk in self.chunks)
+        parts = [(f[f.user == user], f.drop_duplicates("movie")[about_films]) for f in frames]
+        own, films = (pd.concat(each).astype(str) for each in zip(*parts, strict=True))
+        if own.empty:
+            raise InputError(f"{self.title} has no user {user!r}.")
+        last = own.sort_values("timestamp", key=pd.to_numeric)[-1:]
+        query = last.drop(columns=[*about_films, "rating"])
+        return query, films.drop_duplicates("movie"), own[["user", "movie"]]

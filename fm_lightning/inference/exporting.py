@@ -1,0 +1,200 @@
+"""One ONNX file from raw columns to the score, with the Encoder inside it."""
+
+import io
+import json
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import pandas as pd
+import torch
+from onnx import TensorProto, helper
+from torch import Tensor, nn
+
+from fm_lightning.errors import InputError
+from fm_lightning.features.categories import Cross
+from fm_lightning.features.encoder import Encoder
+from fm_lightning.features.field import Field
+from fm_lightning.features.records import ITEM
+from fm_lightning.files import replacing
+from fm_lightning.inference.onnx_fields import (
+    FORMS,
+    LIST,
+    NUMBER,
+    TEXT,
+    TIME,
+    Graph,
+    encode,
+    form_of,
+)
+from fm_lightning.models.base import Model
+from fm_lightning.nn.interactions import pairwise
+from fm_lightning.nn.table import Lookup
+
+OPSETS = {"": 20, "ai.onnx.ml": 4, "com.microsoft": 1}
+IR_VERSION = 9
+MOST_BYTES = 2 * 10**9
+TOLERANCE = 1e-5
+TEST_ROWS = 200
+
+
+def export(model: Model, path: Path, predict: Callable[[Any], np.ndarray]) -> float:
+    """Write the file only if it agrees with `predict`. Return the largest difference."""
+    if path.suffix.lower() != ".onnx":
+        raise InputError(f"--output must end in .onnx, not {path.name!r}.")
+    size = sum(4 * each.numel() for each in model.parameters()) + len(model.encoder.state["fields"])
+    if size > MOST_BYTES:
+        raise InputError(
+            "An ONNX file holds at most 2 GB. Hash the largest fields, or lower the rank."
+        )
+    forms = input_forms(model.encoder)
+    content = _build(model.eval(), forms).SerializeToString()
+    inputs, frame = _test_cases(model.encoder, forms)
+    (scores,) = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(
+        None, inputs
+    )
+    difference = float(np.abs(scores - predict(frame)).max())
+    if not difference <= TOLERANCE * model.link.scale:
+        raise InputError(
+            f"The export differs from the model by {difference:.2g}, and was not written."
+        )
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+    return difference
+
+
+def input_forms(encoder: Encoder) -> dict[str, str]:
+    forms = {}
+    for column in encoder.columns:
+        wanted = {form_of(field) for field in encoder.fields.values() if column in field.columns}
+        if column == "score" or (LIST in wanted and len(wanted) > 1):
+            why = "is the output's name" if column == "score" else "is both a list and one value"
+            raise InputError(f"The column {column!r} cannot be an ONNX input: it {why}.")
+        forms[column] = next(form for form in (LIST, TEXT, TIME, NUMBER) if form in wanted)
+    return forms
+
+
+class Head(nn.Module):
+    """From indices and values to the score: the single-valued fields together, then each list."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        table, link = self.model.table, self.model.link
+        linear, vectors = table.bias + 0, []
+        for indices, values in zip(inputs[::2], inputs[1::2], strict=True):
+            linear = linear + (table.linear[indices][:, :, 0] * values).sum(1)
+            vectors.append(table.factors[indices] * values[:, :, None])
+        singles = len(inputs) // 2 - sum(f.multi_valued for f in self.model.encoder.fields.values())
+        vectors[0] = vectors[0][:, table.linear_only :]
+        fields = vectors[:singles] + [each.sum(1, keepdim=True) for each in vectors[singles:]]
+        if self.model.rank:
+            lookup = Lookup(linear, pairwise(torch.cat(vectors, 1)), torch.cat(fields, 1), linear)
+            linear = linear + self.model.interact(lookup)
+        return link.score(link.output(linear))
+
+
+def _build(model: Model, forms: dict[str, str]) -> onnx.ModelProto:
+    encoder, graph = model.encoder, Graph(forms)
+    fed: list[Any] = []
+    singles, offsets, examples = [], [], []
+    for field, offset in zip(encoder.fields.values(), encoder.offsets, strict=True):
+        encoded = encode(field, graph)
+        if field.multi_valued:
+            fed += [graph.Add(encoded.indices, offset), encoded.values]
+            examples += [torch.zeros(2, 3, dtype=torch.int64), torch.ones(2, 3)]
+        else:
+            singles.append(encoded)
+            offsets.append(offset)
+    if singles:
+
+        def side_by_side(names: list[str]) -> str:
+            flat = graph.Concat(*names, axis=0)
+            return graph.Transpose(graph.Reshape(flat, [len(names), -1]))
+
+        one = helper.make_tensor("", TensorProto.FLOAT, [1], [1])
+        ones = graph.ConstantOfShape(graph.Shape(singles[0].indices), value=one)
+        indices = graph.Add(side_by_side([each.indices for each in singles]), offsets)
+        fed = [indices, side_by_side([each.values or ones for each in singles]), *fed]
+        examples = [torch.tensor([offsets] * 2), torch.ones(2, len(offsets)), *examples]
+
+    names, buffer = [f" fed {at}" for at in range(len(fed))], io.BytesIO()
+    example = tuple(each.to(model.device) for each in examples)
+    axes = {name: {0: "batch", 1: name} for name in names}
+    options: dict[str, Any] = {
+        "input_names": names,
+        "dynamic_axes": axes,
+        "opset_version": OPSETS[""],
+    }
+    # The tracing exporter is deprecated, but the new one needs another package and takes seconds.
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(Head(model).eval(), example, buffer, dynamo=False, **options)  # type: ignore[arg-type]
+    head = onnx.compose.add_prefix_graph(onnx.load_from_string(buffer.getvalue()).graph, " head")
+    joints = [
+        helper.make_node("Identity", [a], [f" head{b}"]) for a, b in zip(fed, names, strict=True)
+    ]
+    last = helper.make_node("Identity", [head.output[0].name], ["score"])
+    whole = helper.make_graph(
+        [*graph.nodes, *joints, *head.node, last],
+        type(model).__name__,
+        [_input(name, form) for name, form in forms.items()],
+        [helper.make_tensor_value_info("score", TensorProto.DOUBLE, ["batch"])],
+        [*graph.constants, *head.initializer],
+    )
+    opsets = [helper.make_opsetid(*each) for each in OPSETS.items()]
+    built = helper.make_model(
+        whole, opset_imports=opsets, ir_version=IR_VERSION, producer_name="fm-lightning"
+    )
+    helper.set_model_props(built, {"inputs": json.dumps({k: FORMS[v] for k, v in forms.items()})})
+    return built
+
+
+def _input(name: str, form: str) -> onnx.ValueInfoProto:
+    kind = TensorProto.STRING if form in (TEXT, LIST) else TensorProto.DOUBLE
+    shape = ["batch", f"{name} items"] if form == LIST else ["batch"]
+    return helper.make_tensor_value_info(name, kind, shape, FORMS[form])
+
+
+def _test_cases(
+    encoder: Encoder, forms: dict[str, str]
+) -> tuple[dict[str, np.ndarray], pd.DataFrame]:
+    """Known, unknown and missing values at random, for ONNX Runtime and for the Predictor."""
+    generator, inputs, frame = np.random.default_rng(0), {}, {}
+    for column, form in forms.items():
+        fields = [field for field in encoder.fields.values() if column in field.columns]
+        numeric = {form_of(field) for field in fields} & {NUMBER, TIME}
+        cases: list[Any]
+        if TIME in numeric:
+            cases = [np.nan, *generator.uniform(8e8, 2e9, 50).round()]
+        elif numeric:
+            cases = [np.nan, -1e12, 0.0, 1e12, *(n for field in fields for n in _numbers(field))]
+        else:
+            cases = ["", "未知", *(text for field in fields for text in _texts(field, column))]
+        if numeric and form == TEXT:
+            cases = ["", *(str(int(each)) for each in cases[1:])]
+        shape = (TEST_ROWS, 3) if form == LIST else TEST_ROWS
+        pool = np.array(cases, object if form in (TEXT, LIST) else float)
+        inputs[column] = pool[generator.integers(0, len(pool), shape)]
+        frame[column] = inputs[column].tolist()
+    return inputs, pd.DataFrame(frame)
+
+
+def _numbers(field: Field) -> list[float]:
+    learned = vars(field)
+    return [
+        *learned.get("edges", ()),
+        *(learned[k] for k in ("low", "mean", "high") if k in learned),
+    ]
+
+
+def _texts(field: Field, column: str) -> list[str]:
+    known = vars(field).get("vocabulary", ["a", "7"])[:20]
+    if isinstance(field, Cross):
+        return [each.split(ITEM)[field.columns.index(column)] for each in known[:3]]
+    return known

@@ -1,0 +1,191 @@
+"""The best items for each query."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from fm_lightning.data.loader import in_order
+from fm_lightning.data.reading import Sheet, Source, find_sheets, join
+from fm_lightning.errors import InputError, require
+from fm_lightning.features.parsing import as_ids
+from fm_lightning.features.records import Records, Spelling, by_value, plain, position
+from fm_lightning.inference.scoring import outputs_of, read_chunks, refuse_missing
+from fm_lightning.models.base import Model
+
+SCORES_AT_A_TIME = 2**23
+PAIRS_AT_A_TIME = 2**18
+
+
+class Recommender:
+    """The items are held in memory, and the queries are streamed. See `Predictor.recommend`."""
+
+    def __init__(
+        self,
+        model: Model,
+        spelling: Spelling,
+        queries: Source,
+        items: Source,
+        k: int,
+        exclude: Source | None = None,
+        exclude_on: Sequence[str] | None = None,
+    ) -> None:
+        require(k >= 1, "--k", k, "at least 1")
+        self.model, self.spelling, self.k = model.eval(), spelling, k
+        columns = model.encoder.columns
+        self.queries, listed = find_sheets(queries, columns), find_sheets(items, columns, "items' ")
+        self.query_names, item_names = (
+            [n for n in each[0].names if n] for each in (self.queries, listed)
+        )
+        self.names = [*self.query_names, *item_names, "rank", "score"]
+        titles = f"{self.queries[0].title} with {listed[0].title}"
+        refuse_missing(titles, self.names[:-2], columns)
+        keys = list(map(plain, self.names))
+        if doubled := [name for name in self.names if keys.count(plain(name)) > 1]:
+            raise InputError(f"{titles} would have two columns {doubled[0]!r}. Rename or drop one.")
+        self.item_columns = [name for name in columns if plain(name) in map(plain, item_names)]
+        self.query_columns = [name for name in columns if name not in self.item_columns]
+        if not self.item_columns:
+            raise InputError(
+                f"{listed[0].title} has none of the model's columns: {', '.join(columns)}."
+            )
+        self.items, self.items_as_given = self._whole(listed, self.item_columns, item_names)
+        if not len(self.items_as_given):
+            raise InputError(f"{listed[0].title} has no items.")
+        self.sheets = [*self.queries, *listed]
+        self.past = None
+        if exclude is not None:
+            self.sheets += (past := find_sheets(exclude, self.names, "past pairs' "))
+            sides = self.query_columns, self.item_columns
+            names = list(exclude_on or [self._id(past[0], each) for each in sides])
+            require(len(names) == 2, "--exclude_on", names, "the user's column and the item's")
+            self.past = Past(names, self._whole(past, names, ())[0].table, self.items_as_given)
+
+    def _whole(
+        self, sheets: list[Sheet], needed: Sequence[str], kept: Sequence[str]
+    ) -> tuple[Records, pa.Table]:
+        chunks = list(read_chunks(sheets, needed, kept, self.spelling))
+        if not chunks:
+            return Records(pa.table({})), pa.table({})
+        records, as_given = zip(*chunks, strict=True)
+        return join(records), pa.concat_tables(as_given, promote_options="permissive")
+
+    def _id(self, past: Sheet, columns: Collection[str]) -> str:
+        """Of these columns, the one in the file whose field has most features."""
+        has = set(map(plain, past.names))
+        sizes = {
+            field.column: field.size
+            for field in self.model.encoder.fields.values()
+            if field.kind in ("categorical", "hashed")
+            and field.column in columns
+            and plain(field.column) in has
+        }
+        if not sizes:
+            raise InputError(
+                f"{past.title} has no id among {', '.join(columns)}. Set --exclude_on."
+            )
+        return max(sizes, key=sizes.__getitem__)
+
+    def tables(self) -> Iterator[pa.Table]:
+        count, parts = len(self.items), None
+        for queries, as_given in read_chunks(
+            self.queries, self.query_columns, self.query_names, self.spelling
+        ):
+            if self._splits():
+                parts = parts or self._side(
+                    self._pairs(queries, np.zeros(1, int), np.arange(count)), self.item_columns
+                )
+                everyone = self._pairs(queries, np.arange(len(queries)), np.zeros(1, int))
+                own, vectors = self._side(everyone, self.query_columns)
+            step = max(1, (SCORES_AT_A_TIME if parts else PAIRS_AT_A_TIME) // count)
+            for start in range(0, len(queries), step):
+                rows = np.arange(start, min(start + step, len(queries)))
+                if parts:
+                    outputs = torch.addmm(parts[0], vectors[rows], parts[1].T)
+                    outputs += (own[rows] - self.model.table.bias.item())[:, None]
+                else:
+                    outputs = self._every_pair(queries, rows)
+                yield self._best(outputs, as_given[start : start + step], raw=bool(parts))
+
+    def _splits(self) -> bool:
+        """Whether a score is a query's part, plus an item's, plus the product of their vectors."""
+        sides = set(self.query_columns), set(self.item_columns)
+        fields = self.model.encoder.fields.values()
+        return self.model.is_plain_fm and all(
+            any(set(f.columns) <= s for s in sides) for f in fields
+        )
+
+    def _pairs(self, queries: Records, rows: np.ndarray, items: np.ndarray) -> Records:
+        """Each of those queries with each of those items. Errors name the side with more rows."""
+        first, second = (
+            queries.take(rows.repeat(len(items))),
+            self.items.take(np.tile(items, len(rows))),
+        )
+        placed, other = (first, second) if len(items) == 1 else (second, first)
+        table = placed.table
+        for name in other.names:
+            table = table.add_column(0, name, other.table[name])
+        return replace(placed, table=table)
+
+    @torch.no_grad()
+    def _side(self, records: Records, columns: Collection[str]) -> tuple[Tensor, Tensor]:
+        """The raw outputs and the summed vectors of rows, with the other side's values at 0."""
+        model, outputs, vectors = self.model, [], []
+        mine = torch.tensor([field.column in columns for field in model.encoder.fields.values()])
+        for batch in in_order(model.encoder.encode(records)):
+            values = (
+                mine.repeat_interleave(torch.tensor(batch.bounds).diff())
+                .float()
+                .expand(batch.indices.shape)
+            )
+            values = values if batch.values is None else values * batch.values
+            batch = batch._replace(values=values).to(model.device)
+            lookup, factors = model.table(batch), model.table.factors[batch.indices]
+            outputs.append((lookup.linear + lookup.pairs).cpu())
+            vectors.append((factors.cpu() * values[:, :, None]).sum(1))
+        return torch.cat(outputs), torch.cat(vectors)
+
+    def _every_pair(self, queries: Records, rows: np.ndarray) -> Tensor:
+        some = np.array_split(np.arange(len(self.items)), len(self.items) // PAIRS_AT_A_TIME + 1)
+        encoded = (self.model.encoder.encode(self._pairs(queries, rows, items)) for items in some)
+        return torch.cat([outputs_of(self.model, each).view(len(rows), -1) for each in encoded], 1)
+
+    def _best(self, outputs: Tensor, queries: pa.Table, raw: bool) -> pa.Table:
+        if self.past:
+            outputs[self.past.pairs(queries)] = -torch.inf
+        best, items = outputs.topk(min(self.k, len(self.items)))
+        row, rank = (best > -torch.inf).nonzero().T
+        best = self.model.link.output(best[row, rank]) if raw else best[row, rank]
+        sides = queries.take(row.numpy()), self.items_as_given.take(items[row, rank].numpy())
+        added = rank.numpy() + 1, self.model.link.score(best).numpy()
+        return pa.table([*sides[0].columns, *sides[1].columns, *added], self.names)
+
+
+class Past:
+    """Pairs of a user and an item that are not to be recommended."""
+
+    def __init__(self, names: list[str], pairs: pa.Table, items: pa.Table) -> None:
+        self.names = names
+        listed = pa.table({"item": _ids(items, names[1]), "at": np.arange(len(items))})
+        users, seen = (
+            _ids(pairs, name) if len(pairs) else pa.array([], pa.string()) for name in names
+        )
+        known = pa.table({"user": users, "item": seen}).join(listed, "item", join_type="inner")
+        grouped = known.group_by("user").aggregate([("at", "list")])
+        self.items = dict(
+            zip(grouped["user"].to_pylist(), grouped["at_list"].to_numpy(), strict=True)
+        )
+
+    def pairs(self, queries: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+        """The positions of queries and of items."""
+        none = np.zeros(0, int)
+        seen = [self.items.get(user, none) for user in _ids(queries, self.names[0]).to_pylist()]
+        return np.arange(len(seen)).repeat(list(map(len, seen))), np.concatenate(seen)
+
+
+def _ids(table: pa.Table, name: str) -> pa.Array:
+    cells = by_value(table.column(position(table.column_names, name, "One of the tables")))
+    return as_ids(cells.dictionary).take(cells.indices)

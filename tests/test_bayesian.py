@@ -1,0 +1,123 @@
+"""The sampler, against what can be worked out exactly."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from samples import EVERY_KIND, clicks, fit
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+
+from fm_lightning import BayesianFM, InputError, MovieLens, Predictor, Table
+from fm_lightning.bayes.chain import Chain
+from fm_lightning.bayes.design import Design
+from fm_lightning.bayes.posterior import Posterior
+from fm_lightning.data.generated import interacting_table
+from fm_lightning.kernels.gibbs import add_block, draw_block, probit_errors
+from fm_lightning.nn.table import EmbeddingTable
+
+
+@pytest.fixture
+def problem():
+    """Rows with every kind of field, weights and two histories, and their dense design matrix."""
+    frame = clicks(300).assign(w=[1, 2, 0.5] * 100, age=lambda f: f.user_id % 3)
+    data = Table(frame, "clicked", fields=EVERY_KIND | {"item": "categorical"}, weight="w")
+    encoder, rows = data.encoder, data.encoded(data.encoder).parts[0]
+    user, item = (list(encoder.fields).index(name) for name in ("user_id", "item"))
+    design, batch = Design([rows], encoder.sizes, [(user, item), (item, user)]), rows.as_batch()
+    dense = torch.zeros(len(rows), encoder.size).scatter_add(1, batch.indices.long(), batch.values)
+    return design, batch, dense.numpy() @ design.expansion.toarray()
+
+
+def formula(x, parameters):
+    weights, factors = parameters[0].astype(float), parameters[1:].astype(float)
+    return x @ weights + np.einsum("ri,ij,rj->r", x, np.triu(factors.T @ factors, 1), x)
+
+
+def test_a_sweep_draws_each_parameter_from_its_conditional_written_out(problem):
+    design, _, x = problem
+    assert len(design.blocks) < len(design.sizes)
+    rng = np.random.default_rng(0)
+    ours, means, normals = rng.normal(0, 0.3, (3, 3, x.shape[1])).astype(np.float32)
+    precisions, y, w = rng.uniform(1, 3, ours.shape), design.labels, design.weights
+    theirs, errors = ours.astype(float), (formula(x, ours) - y).astype(np.float32)
+    totals = np.zeros((3, len(x)), np.float32)
+    sums = [np.empty((3, len(block.weights)), np.float32) for block in design.blocks]
+    blocks = list(zip(design.blocks, design.values, sums, strict=True))
+    for block, values, own in blocks:
+        add_block(block, values, ours, own, totals)
+    for block, values, own in blocks:
+        draw_block(
+            block,
+            values,
+            ours,
+            own,
+            totals,
+            errors,
+            w,
+            2.0,
+            means.astype(float),
+            precisions,
+            normals,
+            0.0,
+        )
+        for k in range(3):
+            for j in block.columns:
+                slope = x[:, j] * (x @ theirs[k] - x[:, j] * theirs[k, j]) if k else x[:, j]
+                fast = (
+                    x @ theirs[0] + ((x @ theirs[1:].T) ** 2 - x**2 @ theirs[1:].T ** 2).sum(1) / 2
+                )
+                rest = y - (fast - theirs[k, j] * slope)
+                precision = 2 * w @ slope**2 + precisions[k, j]
+                mean = (2 * w @ (slope * rest) + precisions[k, j] * means[k, j]) / precision
+                theirs[k, j] = mean + normals[k, j] / precision**0.5
+    np.testing.assert_allclose(ours, theirs, atol=2e-3)
+    np.testing.assert_allclose(errors, formula(x, theirs) - y, atol=1e-2)
+
+
+def test_the_folded_fm_is_the_mean_of_the_samples_with_histories_inside_their_ids(problem):
+    design, batch, x = problem
+    chain, posterior, expected = (
+        Chain(design, design.labels, False, 2, 1.0, 0),
+        Posterior(design.counts, 8),
+        [],
+    )
+    for _ in range(4):
+        expected.append(chain.bias + formula(x, chain.parameters))
+        posterior.add([chain.sweep()])
+    table = EmbeddingTable(design.sizes, 8).eval()
+    with torch.no_grad():
+        table.bias[0], table.linear[:, 0], table.factors[:] = posterior.fold(False, [], 1.0)
+        lookup = table(batch)
+    np.testing.assert_allclose(lookup.linear + lookup.pairs, np.mean(expected, 0), atol=1e-4)
+
+
+@pytest.mark.parametrize("prediction", [-4, -0.5, 0, 2])
+def test_latent_draws_follow_the_truncated_normal(prediction):
+    ones = np.ones(20_000, np.float32)
+    errors = probit_errors(np.random.default_rng(0), ones * prediction, ones, ones)
+    assert stats.kstest(-errors, stats.truncnorm(-prediction, np.inf).cdf).pvalue > 0.001
+
+
+def test_it_finds_planted_pairs_and_is_calibrated():
+    frame = interacting_table(20_000).to_pandas()
+    train, test = frame[:16_000], frame[16_000:]
+    linear, paired = (
+        Predictor(
+            fit(BayesianFM, Table(train, "clicked"), epochs=4, rank=rank, prior=1.0)[0]
+        ).predict(test)
+        for rank in (0, 6)
+    )
+    assert roc_auc_score(test.clicked, paired) > roc_auc_score(test.clicked, linear) + 0.05
+    tenths = test.assign(score=paired).groupby(pd.qcut(paired, 5), observed=True).mean()
+    np.testing.assert_allclose(tenths.score, tenths.clicked, atol=0.05)
+
+
+def test_rows_that_it_trained_on_are_never_shown_as_held_out(movielens_root):
+    model, fitter = fit(BayesianFM, data := MovieLens(movielens_root), epochs=1)
+    assert not any(name.startswith("val/") for name in fitter.callback_metrics)
+    with pytest.raises(InputError, match="trained on the validation rows"):
+        fitter.validate(model, data)
+    assert (
+        "val/bce" in fit(BayesianFM, data, epochs=1, train_on_validation=False)[1].callback_metrics
+    )
