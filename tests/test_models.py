@@ -1,6 +1,5 @@
 """The contract that every model keeps. A new model is found unaided."""
 
-import inspect
 
 import lightning as L
 import numpy as np
@@ -119,11 +118,6 @@ def test_accumulating_gradients_equals_a_larger_batch(kind, movielens_root):
     accumulated, _ = fit(kind, halves, **GIVEN, settings={"accumulate_grad_batches": 2})
     whole, _ = fit(kind, MovieLens(movielens_root, batch_size=240), **GIVEN)
     torch.testing.assert_close(accumulated.state_dict(), whole.state_dict(), rtol=0, atol=2e-3)
-
-
-@every_model
-def test_every_argument_is_explained_in_the_help(kind):
-    assert all(f"{name}:" in kind.__doc__ for name in inspect.signature(kind).parameters)
 
 
 @every_model

@@ -1,0 +1,46 @@
+"""The guides' commands and code run, and the reference has every option."""
+
+import inspect
+import re
+import shlex
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from samples import CONFIGS, MODELS, clicks
+
+from fm_lightning import Criteo, MovieLens, Table
+from fm_lightning.cli.commands import COMMANDS
+
+DOCS = CONFIGS.parent / "docs"
+
+
+@pytest.mark.parametrize(
+    ("page", "outputs"),
+    [
+        ("your-data.md", {"scores.csv": 2000}),
+        ("serving.md", {"top.csv": 20 * 5, "parts.parquet": 2000 * 22}),
+    ],
+)
+def test_a_guide_runs(cli, page, outputs):
+    for seed, name in enumerate(["clicks", "tomorrow", "tuesday"]):
+        clicks(seed=seed).to_csv(f"{name}.csv", index=False)
+    frame = clicks(400)
+    frame.to_csv("monday.csv", index=False)
+    frame[["user_id", "seen at"]][:20].to_csv("users.csv", index=False)
+    frame.drop_duplicates("item")[["item", "price", "tags"]].to_csv("items.csv", index=False)
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text("utf-8"), re.S):
+        if language == "python":
+            exec(code, {})
+        for line in code.splitlines() if language == "bash" else ():
+            assert "warning" not in cli(*shlex.split(line)[1:]).err
+    for name, rows in outputs.items():
+        assert len((pd.read_csv if Path(name).suffix == ".csv" else pd.read_parquet)(name)) == rows
+
+
+@pytest.mark.parametrize("each", [*MODELS, Criteo, MovieLens, Table, *COMMANDS.values()])
+def test_every_option_is_in_the_help_and_the_reference(each):
+    reference = (DOCS / "options.md").read_text("utf-8")
+    for name in inspect.signature(each).parameters:
+        assert f"{name}:" in each.__doc__
+        assert re.search(f"`(--)?{name}\\b", reference), name
