@@ -201,7 +201,8 @@ def myfm_gibbs(work, seeds):
     return results
 
 
-def catboost_trees(work, seeds):
+def catboost_trees(work, _seeds):
+    """At its defaults, and with one seed, since it takes longer than all the others."""
     from catboost import CatBoostClassifier
 
     handed, y, both, test = table(work)
@@ -211,14 +212,8 @@ def catboost_trees(work, seeds):
         "thread_count": THREADS,
         "verbose": 0,
     }
-    results = []
-    for seed in range(int(seeds)):
-        start = time.perf_counter()
-        model = CatBoostClassifier(random_seed=seed, allow_writing_files=False, **settings).fit(
-            x[both], y[both]
-        )
-        results.append(judged(y[test], model.predict_proba(x[test])[:, 1], start))
-    return results
+    start, model = time.perf_counter(), CatBoostClassifier(allow_writing_files=False, **settings)
+    return [judged(y[test], model.fit(x[both], y[both]).predict_proba(x[test])[:, 1], start)]
 
 
 if __name__ == "__main__":

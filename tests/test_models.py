@@ -1,6 +1,5 @@
 """The contract that every model keeps. A new model is found unaided."""
 
-
 import lightning as L
 import numpy as np
 import pytest

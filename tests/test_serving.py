@@ -185,6 +185,14 @@ def test_a_warm_start_keeps_old_scores_until_its_first_step_and_takes_in_new_ids
     assert after["price"].edges == before["price"].edges
 
 
+def test_a_warm_start_on_a_grown_log_is_refused_unless_only_new_rows_are_held_out():
+    old, grown = trained(FM), pd.concat([FRAME, clicks(seed=1)])
+    with pytest.raises(InputError, match="include training rows"):
+        trainer(max_epochs=1).fit(old.warm_start(), Table(grown, "clicked"))
+    (fitter := trainer(max_epochs=1)).fit(old.warm_start(), Table(grown, "clicked", split="tail"))
+    assert fitter.global_step == 3
+
+
 def test_optimizer_state_follows_its_value():
     _, fitter = fit(FM, Table(FRAME, "clicked"))
     fitter.save_checkpoint("old.ckpt")

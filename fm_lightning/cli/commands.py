@@ -69,7 +69,7 @@ def recommend(
         output: A .csv or .parquet file for the query's and the item's columns, `rank` and `score`.
         k: How many items for each query.
         exclude: A file of past pairs of a user and an item, to leave out.
-        exclude_on: The user's and the item's column in it. By default, those with most ids.
+        exclude_on: The user's and the item's column in it. By default, the likeliest ids.
         user: A MovieLens user's id, in place of all the files. Films they have rated are left out.
         root: With --user, the folder that holds the MovieLens files.
         variant: With --user, which of the data sets.
@@ -78,6 +78,8 @@ def recommend(
     """
     predictor = _load(ckpt_path, output, decimal, date_format)
     if user is not None and not (input or items or output or exclude):
+        if "movie" not in predictor.columns:
+            raise InputError("--user is for a model of MovieLens. Give --input and --items.")
         query, films, rated = MovieLens(root, variant, context=True).films_for(user)  # type: ignore[arg-type]
         for film in predictor.recommend(query, films, k, rated).itertuples():
             print(f"{film.rank:3}  {film.score:.3f}  {film.title}")

@@ -40,7 +40,9 @@ class Parser(LightningArgumentParser):
         if option := re.search(unknown, message):
             raise InputError(self._unknown_option(option[1]))
         if keys and keys[-1] in BASES and "is abstract" in message:
-            raise InputError(f"Give --{keys[-1]} before its options: {choices(keys[-1])}.")
+            raise InputError(
+                f"Name the class before its options: --{keys[-1]} {choices(keys[-1])}."
+            )
         if keys and keys[-1] in BASES and (name := re.search(r"Given value: ([\w.]+)$", message)):
             hint = suggest(name[1], subclasses(BASES[keys[-1]]))
             raise InputError(f"--{keys[-1]} cannot be {name[1]!r}. {hint}")

@@ -38,7 +38,8 @@ class TuningCLI(ConfiguredCLI):
     def before_instantiate_classes(self) -> None:
         settings = self.settings
         require(settings.trials >= 1, "--trials", settings.trials, "at least 1")
-        require(settings.ckpt_path is None, "--ckpt_path", settings.ckpt_path, "left out")
+        for name in ("ckpt_path", "warm_start"):
+            require(settings[name] is None, f"--{name}", settings[name], "left out of `tune`")
         require(
             settings.output.endswith((".yaml", ".yml")), "--output", settings.output, "a .yaml file"
         )
@@ -53,11 +54,13 @@ class TuningCLI(ConfiguredCLI):
         if model.trains_on_validation:
             given["train_on_validation"] = False
         encoded = datamodule.encoded(datamodule.encoder)
-        problem = type(model).__name__, given, space, encoded.checksum, encoded.source
-        journal = self._runs_folder() / "tune.log"
+        problem = type(model).__name__, given, space, encoded.checksum, datamodule.sizes
+        journal = self.runs_folder() / "tune.log"
         journal.parent.mkdir(parents=True, exist_ok=True)
         study = optuna.create_study(
-            study_name=digest(problem, datamodule.batch_size, self.settings.trainer.max_epochs),
+            study_name=digest(
+                problem, datamodule.batch_size, self.settings.trainer, self.settings.patience
+            ),
             storage=optuna.storages.JournalStorage(
                 optuna.storages.journal.JournalFileBackend(str(journal))
             ),
@@ -99,6 +102,8 @@ class TuningCLI(ConfiguredCLI):
             k: v for k, v in (dict(model.hparams) | model.chosen).items() if k in model.search_space
         }
         trial.set_user_attr("settings", settings)
+        if not (watcher.pruned or watcher.validations):
+            raise InputError("A trial ended before any validation. See the --trainer options.")
         if watcher.pruned:
             study.tell(trial, state=self.optuna.trial.TrialState.PRUNED)
         else:

@@ -27,10 +27,6 @@ class Encoded(NamedTuple):
     """The training labels' mean and standard deviation."""
     checksum: int
     """Of the training rows as they are encoded."""
-    source: int
-    """Of all rows' labels in file order, which tells one data set from another."""
-    split: int
-    """Of which rows train."""
 
     def raw_constant(self, regression: bool) -> float:
         """The best raw output that knows nothing of a row."""
@@ -39,7 +35,7 @@ class Encoded(NamedTuple):
 
 def save_encoded(chunks: Iterable[tuple[Rows, np.ndarray]], features: int, folder: Path) -> None:
     """Each chunk is some rows, and the part that each belongs to."""
-    moments, checksum, source, split = np.zeros(3), 0, 0, 0
+    moments, checksum = np.zeros(3), 0
     first = None
     for rows, parts in chunks:
         assert rows.labels is not None
@@ -52,13 +48,11 @@ def save_encoded(chunks: Iterable[tuple[Rows, np.ndarray]], features: int, folde
         first = labels[0].item() if first is None and len(labels) else first
         moments += [(weights * (labels.astype(float) - (first or 0)) ** n).sum() for n in range(3)]
         checksum = zlib.crc32(labels.data, checksum)
-        source = zlib.crc32(rows.labels.numpy().data, source)
-        split = zlib.crc32(trains.data, split)
     frequencies = _open(folder / str(TRAIN), features).frequencies(features)
     checksum = zlib.crc32(frequencies.numpy().data, checksum)
     shift, square = (moments[1:] / (moments[0] or 1)).tolist()
     spread = math.sqrt(max(0, square - shift**2))
-    statistics = frequencies, (first or 0) + shift, spread, checksum, source, split
+    statistics = frequencies, (first or 0) + shift, spread, checksum
     torch.save(statistics, folder / "statistics.pt")
 
 

@@ -54,6 +54,10 @@ def infer_fields(column: Column) -> dict[str, Field]:
     return {} if unique else {name: Categorical(name)}
 
 
+def names_an_id(name: str) -> bool:
+    return bool(ID_NAME.search(_words(name)))
+
+
 def _words(name: str) -> str:
     return "_".join(re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold().split())
 
@@ -87,7 +91,7 @@ def _is_amount(
     numbers, counts = numbers[finite], counts[finite]
     if (numbers % 1).any():
         return True
-    if not len(numbers) or ID_NAME.search(name):
+    if not len(numbers) or names_an_id(name):
         return False
     if AMOUNT_NAME.search(name):
         return True

@@ -175,7 +175,12 @@ def _test_cases(
         elif numeric:
             cases = [np.nan, -1e12, 0.0, 1e12, *(n for field in fields for n in _numbers(field))]
         else:
-            cases = ["", "未知", *(text for field in fields for text in _texts(field, column))]
+            cases = [
+                "",
+                "未知",
+                "True",
+                *(text for field in fields for text in _texts(field, column)),
+            ]
         if numeric and form == TEXT:
             cases = ["", *(str(int(each)) for each in cases[1:])]
         shape = (TEST_ROWS, 3) if form == LIST else TEST_ROWS

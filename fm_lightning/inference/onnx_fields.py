@@ -62,9 +62,18 @@ class Graph:
             self.Where(self.blank(column), self.constant("nan"), column), to=TensorProto.DOUBLE
         )
 
+    def ids(self, text: str) -> str:
+        """As much of `as_ids` as ONNX can do."""
+        for truth in ("true", "false"):
+            spelt = (
+                self.Equal(text, self.constant(each)) for each in (truth.title(), truth.upper())
+            )
+            text = self.Where(self.Or(*spelt), self.constant(truth), text)
+        return text
+
     def look_up(self, text: str, field: Categorical) -> str:
         positions = {value: at for at, value in enumerate(field.vocabulary, 1)}
-        for truth in {"true", "false"} & positions.keys():
+        for truth in {"true", "false"} & positions.keys():  # Cheaper than `ids`.
             positions |= dict.fromkeys((truth.title(), truth.upper()), positions[truth])
         positions.setdefault("", UNKNOWN)
         table = {"keys_strings": list(positions), "values_int64s": list(positions.values())}
@@ -90,13 +99,14 @@ def _(field: Categorical, graph: Graph) -> Encoded:
 
 @encode.register
 def _(field: Cross, graph: Graph) -> Encoded:
-    joined = graph.StringConcat(graph.StringConcat(field.column, graph.constant(ITEM)), field.other)
+    first, second = map(graph.ids, field.columns)
+    joined = graph.StringConcat(graph.StringConcat(first, graph.constant(ITEM)), second)
     return Encoded(graph.look_up(joined, field))
 
 
 @encode.register
 def _(field: Hashed, graph: Graph) -> Encoded:
-    hashes = graph.MurmurHash3(field.column, domain="com.microsoft", seed=0, positive=1)
+    hashes = graph.MurmurHash3(graph.ids(field.column), domain="com.microsoft", seed=0, positive=1)
     buckets = graph.Add(graph.Mod(graph.Cast(hashes, to=TensorProto.INT64), field.buckets), 1)
     return Encoded(graph.Where(graph.blank(field.column), UNKNOWN, buckets))
 

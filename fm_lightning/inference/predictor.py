@@ -96,7 +96,7 @@ class Predictor:
             queries: A user and any context in each row.
             items: The other columns that the model needs.
             exclude: Past pairs of a user and an item, to leave out.
-            exclude_on: The user's and the item's column in it. By default, those with most ids.
+            exclude_on: The user's and the item's column in it. By default, the likeliest ids.
         """
         best = Recommender(self.model, self.spelling, queries, items, k, exclude, exclude_on)
         return _as_frame(best.tables(), best.names)

@@ -11,6 +11,7 @@ from torch import Tensor
 from fm_lightning.data.loader import in_order
 from fm_lightning.data.reading import Sheet, Source, find_sheets, join
 from fm_lightning.errors import InputError, require
+from fm_lightning.features.inferring import names_an_id
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import Records, Spelling, by_value, plain, position
 from fm_lightning.inference.scoring import outputs_of, read_chunks, refuse_missing
@@ -18,6 +19,7 @@ from fm_lightning.models.base import Model
 
 SCORES_AT_A_TIME = 2**23
 PAIRS_AT_A_TIME = 2**18
+REMEDY = "--exclude_on takes a column of the queries, and then one of the items."
 
 
 class Recommender:
@@ -74,10 +76,10 @@ class Recommender:
         return join(records), pa.concat_tables(as_given, promote_options="permissive")
 
     def _id(self, past: Sheet, columns: Collection[str]) -> str:
-        """Of these columns, the one in the file whose field has most features."""
+        """Of these columns, the one in the file that is named like an id and has most features."""
         has = set(map(plain, past.names))
         sizes = {
-            field.column: field.size
+            field.column: (names_an_id(field.column), field.size)
             for field in self.model.encoder.fields.values()
             if field.kind in ("categorical", "hashed")
             and field.column in columns
@@ -187,5 +189,5 @@ class Past:
 
 
 def _ids(table: pa.Table, name: str) -> pa.Array:
-    cells = by_value(table.column(position(table.column_names, name, "One of the tables")))
+    cells = by_value(table.column(position(table.column_names, name, "A table", REMEDY)))
     return as_ids(cells.dictionary).take(cells.indices)

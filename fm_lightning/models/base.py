@@ -15,6 +15,7 @@ from torch import Tensor
 from fm_lightning.batch import Batch, Cursor
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.module import DataModule
+from fm_lightning.data.splits import TEST, VAL
 from fm_lightning.errors import InputError, require
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.models import loop
@@ -25,8 +26,10 @@ from fm_lightning.models.checkpoint import (
     our_part,
     read_checkpoint,
     refuse_if_too_large,
+    refuse_misfit,
     subclasses,
 )
+from fm_lightning.models.provenance import Provenance
 from fm_lightning.models.reporting import Reporter
 from fm_lightning.models.warming import old_rows
 from fm_lightning.nn.link import Link
@@ -72,7 +75,7 @@ class Model(LightningModule, ABC):
         """The best output that knows nothing of a row. None before training."""
         self.chosen: dict[str, float] = {}
         """The settings that were left to the model, as it chose them."""
-        self.trained_on: dict[str, Any] = {}
+        self.trained_on = Provenance()
         self.optimizer_state: dict[int, dict[str, Tensor]] = {}
         """That of the checkpoint, for a warm start."""
         self._resuming = self._warming = False
@@ -168,18 +171,12 @@ class Model(LightningModule, ABC):
         encoded = data.encoded(self.encoder)
         if not encoded.spread > 0:
             raise InputError(f"The training rows of {data.title} all have one label, or no weight.")
-        trained_on = {"files": encoded.source, "split": encoded.split, "rows": encoded.checksum}
-        trained_on["batch_size"] = data.batch_size
-        if self._resuming and any(
-            self.trained_on[k] != trained_on[k] for k in ("rows", "batch_size")
-        ):
-            raise InputError(
-                "The checkpoint cannot be resumed: it was trained on other rows, or with another "
-                "batch size. Give the same --data options as in its run's config.yaml, or train "
-                "on from it with --warm_start."
-            )
+        trained_on = Provenance.of(data, self.encoder, self.trains_on_validation)
         if self._resuming:
+            self.trained_on.refuse_resuming(trained_on)
             data.adopt_fields(self.encoder)
+        elif self._warming:
+            self.trained_on.refuse_measuring(data, self.encoder, TEST)
         self.trained_on = trained_on
         self._check_task(trained=not fresh)
         if data.task == "binary":
@@ -210,23 +207,12 @@ class Model(LightningModule, ABC):
 
     def on_validation_start(self) -> None:
         if self.trainer.state.fn != "fit":
-            self.on_test_start()
-            if self.trains_on_validation and self._has_trained_on_these_files():
-                raise InputError("The model has trained on the validation rows too. Use `test`.")
+            self._check_task()
+            self.trained_on.refuse_measuring(self.data, self.encoder, VAL)
 
     def on_test_start(self) -> None:
         self._check_task()
-        if (
-            self._has_trained_on_these_files()
-            and self.trained_on["split"] != self.data.encoded(self.encoder).split
-        ):
-            raise InputError(
-                "The model was trained on these rows under another split, so those held out now "
-                "include training rows. Give the same --data.split as in its run's config.yaml."
-            )
-
-    def _has_trained_on_these_files(self) -> bool:
-        return self.trained_on.get("files") == self.data.encoded(self.encoder).source
+        self.trained_on.refuse_measuring(self.data, self.encoder, TEST)
 
     def validation_step(self, batch: Batch) -> None:
         constant = None if self.trainer.state.fn == "fit" else self.constant
@@ -255,7 +241,7 @@ class Model(LightningModule, ABC):
             "link": list(self.link),
             "constant": self.constant,
             "chosen": self.chosen,
-            "trained_on": self.trained_on,
+            "trained_on": list(self.trained_on),
             "cursor": [self.cursor.seed, self.cursor.epoch, self.cursor.row],
         }
 
@@ -287,36 +273,15 @@ class Model(LightningModule, ABC):
             with torch.device("meta"):  # No size in the file is believed before it is checked.
                 outline = type(self)(**self.hparams)
                 outline.build(encoder)
-            outline._check_shapes(checkpoint)
+            refuse_misfit(checkpoint, outline)
             self.link = Link(bool(stored["link"][0]), *map(float, stored["link"][1:]))
             self.constant, self.chosen = stored["constant"], dict(stored["chosen"])
-            self.trained_on = dict(stored["trained_on"])
+            self.trained_on = Provenance(*map(int, stored["trained_on"]))
             self.cursor.seed, self.cursor.epoch, self.cursor.row = map(int, stored["cursor"])
             self.optimizer_state = checkpoint.get("optimizer_states", [{"state": {}}])[0]["state"]
-            outline._check_optimizer_state(self.optimizer_state)
         self.build(encoder)
         self.reporter, self._warming = Reporter(self.link), False
         if self._trainer and self.trainer.state.fn == "fit" and "loops" in checkpoint:
             batches = self.cursor.row // (self.data.batch_size * self.cursor.group)
             loop.rewind(checkpoint, self.cursor.epoch, batches, begun=self.cursor.row > 0)
             self._resuming = True
-
-    def _check_optimizer_state(self, states: dict[int, dict[str, Tensor]]) -> None:
-        shapes = [each.shape for each in self.parameters()]
-        for at, state in states.items():
-            for name, tensor in state.items():
-                if tensor.shape != (() if name == "step" else shapes[at]):
-                    raise ValueError("the optimizer's state does not fit the weights")
-                state[name] = tensor.contiguous()
-
-    def _check_shapes(self, checkpoint: dict[str, Any]) -> None:
-        def shapes(state: dict[str, Tensor]) -> dict[str, torch.Size]:
-            return {name: tensor.shape for name, tensor in state.items()}
-
-        if shapes(checkpoint["state_dict"]) != shapes(self.state_dict()):
-            theirs = checkpoint["hyper_parameters"]
-            differing = ", ".join(f"{k} {v}" for k, v in theirs.items() if self.hparams.get(k) != v)
-            raise InputError(
-                f"The checkpoint's weights do not fit this {type(self).__name__}: they are those "
-                f"of a {checkpoint[KEY]['model']} with {differing or 'other fields'}."
-            )

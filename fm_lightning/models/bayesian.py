@@ -49,6 +49,12 @@ class BayesianFM(Model):
         require(sweeps >= 1, "--model.sweeps", sweeps, "at least 1")
         require(0 <= folded_rank <= MOST_RANK, "--model.folded_rank", folded_rank, "0 to 512")
         require(prior is None or 0 < prior < math.inf, "--model.prior", prior, "positive")
+        require(
+            all(a != b for a, b in (history or {}).items()),
+            "--model.history",
+            history,
+            "pairs of two fields",
+        )
         super().__init__(folded_rank if rank else 0, "auto")
         self.save_hyperparameters()
         self.sample_rank, self.sweeps, self.history, self.prior = rank, sweeps, history or {}, prior
@@ -111,13 +117,13 @@ class BayesianFM(Model):
     def _choose_prior(self, encoded: Encoded) -> float:
         """In proportion to the variance that the best penalty of a plain FM stands for.
 
-        Every pair of fields adds the noise of its samples, so many fields also hold it down.
+        Each pair of fields adds its samples' noise, so many fields, or few rows, hold it down.
         """
         from fm_lightning.models.search import choose_settings
 
         found = choose_settings(encoded, self.encoder, self.link, 16, 1024, {}, effort=0.08)
         variance = 1 / (2 * found["l2_factors"] * len(encoded.parts[0]))
-        most = min(1, (8 / len(self.encoder.fields)) ** 4)
+        most = min(1, (8 / len(self.encoder.fields)) ** 4, (len(encoded.parts[0]) / 40_000) ** 2)
         return float(f"{max(1e-3, min(most, 15 * variance)):.2g}")
 
     def _field(self, name: str, owner: bool = False) -> int:

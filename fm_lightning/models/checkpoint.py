@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning import LightningModule
 
 from fm_lightning.errors import InputError
 
@@ -57,6 +58,30 @@ def damage_reported(name: object) -> Iterator[None]:
         raise InputError(
             f"{name} is damaged: {type(error).__name__}: {str(error)[:200]}."
         ) from None
+
+
+def refuse_misfit(checkpoint: dict[str, Any], model: LightningModule) -> None:
+    """Unless the class, and all sizes of weights and optimizer state, are the model's."""
+    name, theirs = type(model).__name__, checkpoint[KEY]["model"]
+    if theirs != name:
+        raise InputError(f"The checkpoint holds a {theirs}, not a {name}.")
+    stored, own = (
+        {k: v.shape for k, v in s.items()} for s in (checkpoint["state_dict"], model.state_dict())
+    )
+    if stored != own:
+        settings = checkpoint["hyper_parameters"].items()
+        differing = ", ".join(f"{k} {v}" for k, v in settings if model.hparams.get(k) != v)
+        raise InputError(
+            f"The checkpoint's weights do not fit this {name}: they are those of one with "
+            f"{differing or 'other fields'}."
+        )
+    shapes = [each.shape for each in model.parameters()]
+    for optimizer in checkpoint.get("optimizer_states", ()):
+        for at, state in optimizer["state"].items():
+            for key, tensor in state.items():
+                if tensor.shape != (() if key == "step" else shapes[at]):
+                    raise ValueError("the optimizer's state does not fit the weights")
+                state[key] = tensor.contiguous()
 
 
 def refuse_if_too_large(features: int, rank: int) -> None:

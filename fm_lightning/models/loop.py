@@ -77,6 +77,7 @@ def silence_false_alarms() -> None:
         "You're resuming from a checkpoint that ended before the epoch ended",
         r"The number of training batches \(\d+\) is smaller than the logging interval",
         "`training_step` returned `None`",
+        "Be aware that when using `ckpt_path`, callbacks .*(BestAndLast|Patience)",
         "Total length of `list` across ranks is zero",  # A model that trains on validation rows.
         r".*isinstance\(treespec, LeafSpec\)",  # Between Lightning and PyTorch.
         r"It is recommended to use `self.log\(.*sync_dist=True",  # The Metrics have synced.
