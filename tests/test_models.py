@@ -174,11 +174,12 @@ def test_regression_reports_what_scikit_learn_would_whatever_the_labels_scale(ki
     (figures,) = fitter.test(model, data, verbose=False)
     test = frame[data.parts == TEST]
     predicted = Predictor(model).predict(test)
+    # Labels are held in 32 bits, whose steps at a million are 0.06.
     assert figures["test/rmse"] == pytest.approx(
-        root_mean_squared_error(test.spent, predicted), rel=1e-3
+        root_mean_squared_error(test.spent, predicted), abs=0.03
     )
     assert figures["test/mae"] == pytest.approx(
-        mean_absolute_error(test.spent, predicted), rel=1e-3
+        mean_absolute_error(test.spent, predicted), abs=0.03
     )
     assert figures["test/rmse"] < test.spent.std() / 4
 
