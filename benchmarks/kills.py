@@ -56,7 +56,7 @@ def weights(folder):
 def trial(model, options, kills):
     def named(name):
         data = "--data Criteo --data.path log.txt --patience null --save_minutes 0.001"
-        command = f"fit --name {name} --model {model} {options} {data}"
+        command = f"fit --name {name} --model {model} {data} {options}"
         return command, Path("runs", name, "version_0/checkpoints")
 
     run(*named(f"{model}-compiling"))
