@@ -216,7 +216,9 @@ def scale():
             "--name",
             name,
         ]
-        results["fit"].append(ours("watched", "fit", "--model", "FM", *data, *trainer, cold=True))
+        results["fit"].append(
+            ours("watched", "fit", "--model", "FM", *TUNED, *data, *trainer, cold=True)
+        )
         best = WORK / "runs" / name / "version_0/checkpoints/best.ckpt"
         options = ["--ckpt_path", best, "--input", path, "--output", WORK / "scores.csv"]
         results["predict"].append(ours("watched", "predict", *options))
