@@ -270,8 +270,9 @@ def draw_chart():
     )
     axes.bar_label(axes.barh(list(RATIOS), middles, xerr=list(ranges)), fmt="%.1f×", padding=4)
     axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(1, color="grey", linestyle="--")
-    axes.margins(x=0.12)
+    axes.margins(x=0.2)
     axes.invert_yaxis()
     figure.savefig(WORK / "speed.png", dpi=110)
 
