@@ -85,7 +85,7 @@ class Criteo(DataModule):
 
     def read(self) -> Iterator[Records]:
         layout = find_header(self.path, COLUMNS)
-        if not set(map(plain, COLUMNS)).intersection(map(plain, layout.names)):
+        if not _has_header(layout):
             layout = Layout(layout.separator, COLUMNS)
         for part in refuse_cut_off(self.path, read_delimited(self.path, layout)):
             yield part.select(COLUMNS, self.path)
@@ -103,11 +103,13 @@ class Criteo(DataModule):
         return fields | {name: Categorical(name, self.min_count) for name in CATEGORIES}
 
 
+def _has_header(found: Layout) -> bool:
+    return not set(map(plain, COLUMNS)).isdisjoint(map(plain, found.names))
+
+
 def headerless_layout(found: Layout, columns: Collection[str]) -> Layout | None:
     """For a model of Criteo's columns, a file in the original layout, with or without labels."""
-    ours = set(columns) == set(COLUMNS[1:]) and not set(map(plain, COLUMNS)) & set(
-        map(plain, found.names)
-    )
+    ours = set(columns) == set(COLUMNS[1:]) and not _has_header(found)
     if ours and len(found.names) in (len(COLUMNS) - 1, len(COLUMNS)):
         return Layout(found.separator, COLUMNS[-len(found.names) :])
     return None

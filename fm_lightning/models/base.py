@@ -52,8 +52,6 @@ class Model(LightningModule, ABC):
     search_space: ClassVar[Space]
     needs_fields = False
     """Whether `interact` reads each field's vector."""
-    is_plain_fm = False
-    """Whether the interaction is the FM's pairs and nothing else."""
     has_deep_part = False
     """Whether the interaction has a part that no pair of fields accounts for."""
     trains_on_validation = False
@@ -83,6 +81,11 @@ class Model(LightningModule, ABC):
     @abstractmethod
     def interact(self, lookup: Lookup) -> Tensor:
         """The part of the raw output beyond the linear one: (rows,)."""
+
+    @property
+    def is_plain_fm(self) -> bool:
+        """Whether the interaction is the FM's pairs and nothing else."""
+        return False
 
     def build_layers(self, fields: int) -> None:
         """Make any dense layers, given how many fields have vectors."""

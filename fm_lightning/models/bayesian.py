@@ -32,7 +32,6 @@ class BayesianFM(Model):
         train_on_validation: Whether the validation rows train too, since nothing is stopped early.
     """
 
-    is_plain_fm = True
     search_space: ClassVar[Space] = {"rank": [4, 8, 12, 16, 24], "prior": (1e-3, 3.0)}
 
     def __init__(
@@ -65,6 +64,10 @@ class BayesianFM(Model):
 
     def interact(self, lookup: Lookup) -> Tensor:
         return lookup.pairs
+
+    @property
+    def is_plain_fm(self) -> bool:
+        return type(self).interact is BayesianFM.interact
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer

@@ -22,8 +22,6 @@ class FM(GradientModel):
         backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
-    is_plain_fm = True
-
     def __init__(
         self,
         rank: int = 16,
@@ -38,10 +36,14 @@ class FM(GradientModel):
     def interact(self, lookup: Lookup) -> Tensor:
         return lookup.pairs
 
+    @property
+    def is_plain_fm(self) -> bool:
+        return type(self).interact is FM.interact
+
     # With nothing beyond the table, the kernels can take whole steps, and many in one call.
 
     def _kernels_train(self) -> bool:
-        return type(self).interact is FM.interact and self.kernels_can_run()
+        return self.is_plain_fm and self.kernels_can_run()
 
     def group_size(self) -> int:
         grouped = self._kernels_train() and not loop.counts_steps(self.trainer)

@@ -7,7 +7,7 @@ import torch
 
 from fm_lightning.batch import Cursor
 from fm_lightning.data.encoded import Encoded
-from fm_lightning.data.loader import Loader
+from fm_lightning.data.loader import EVALUATION_BATCH, Loader, in_order
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.kernels.table import KernelTable
 from fm_lightning.nn.link import Link
@@ -101,7 +101,7 @@ def _trial(
         for batch in islice(loader, MOST_TRIAL_ROWS // loader.stride + 1):
             table.train_fm(batch, link, batch_size, squares, settings["learning_rate"])
         total = weight = 0.0
-        for batch in islice(Loader(val, 2**13), MOST_VALIDATION_ROWS // 2**13):
+        for batch in islice(in_order(val), MOST_VALIDATION_ROWS // EVALUATION_BATCH):
             lookup = table(batch)
             share = len(batch.labels) if batch.weights is None else batch.weights.sum().item()
             raw = lookup.linear + lookup.pairs + (0 if link.regression else link.offset)
