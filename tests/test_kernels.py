@@ -8,8 +8,10 @@ from samples import assert_same
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from fm_lightning.batch import Ragged, Rows
+from fm_lightning.kernels.mlp import KernelMLP
 from fm_lightning.kernels.table import KernelTable
 from fm_lightning.nn.link import Link
+from fm_lightning.nn.mlp import MLP
 from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.nn.table import EmbeddingTable
 
@@ -86,6 +88,23 @@ def test_many_fm_steps_in_one_call_match_pytorch(rank, rich):
     table, optimizer = make_table(KernelTable, rows, rank, linear_only=int(rich))
     outputs = table.train_fm(rows.as_batch(), Link(), BATCH, *optimizer.adagrad())
     torch.testing.assert_close((outputs, state(table, optimizer)), expected, rtol=1e-4, atol=2e-5)
+
+
+def through_mlp(kind, rows, inputs, hidden, dropout):
+    """The outputs, and the gradients of the inputs and of every parameter."""
+    torch.manual_seed(3)
+    mlp, vectors = kind(inputs, hidden, dropout), torch.randn(rows, inputs, 1, requires_grad=True)
+    outputs = mlp(vectors)
+    return outputs, torch.autograd.grad(outputs.sin().sum(), [vectors, *mlp.parameters()])
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 128, [128], 0), (101, 200, [129, 300, 8], 0.5), (777, 624, [400, 256], 0.1)]
+)
+def test_wide_layers_match_pytorch(shape):
+    torch.testing.assert_close(
+        through_mlp(KernelMLP, *shape), through_mlp(MLP, *shape), rtol=1e-4, atol=1e-4
+    )
 
 
 def test_the_weights_do_not_depend_on_the_number_of_threads():

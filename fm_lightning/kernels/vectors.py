@@ -22,13 +22,15 @@ CACHE_LINE = 64
 class Vector(types.Type):
     def __init__(self, length: int) -> None:
         self.length = length
+        # LLVM carries any other length around a loop as scalars. The spare lanes are never stored.
+        self.lanes = 1 << (length - 1).bit_length()
         super().__init__(f"Vector{length}")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(FLOAT, vector.length))
+        super().__init__(manager, vector, ir.VectorType(FLOAT, vector.lanes))
 
 
 class Zero:
@@ -43,16 +45,24 @@ def _unbox_zero(vector: Vector, _zero: Any, unboxer: Any) -> NativeValue:
     return NativeValue(unboxer.context.get_constant_null(vector))
 
 
-def _length(value: ir.Value) -> int:
-    return getattr(value.type, "count", 1)
+def _length(kind: Any) -> int:
+    return getattr(kind, "length", 1)
+
+
+def _resized(builder: Any, value: ir.Value, lanes: int) -> ir.Value:
+    """Cut short, or filled up with zeros."""
+    picks = [min(lane, value.type.count) for lane in range(lanes)]
+    return builder.shuffle_vector(value, value.type(None), ir.VectorType(INT, lanes)(picks))
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """A pointer to row args[1] of the C-contiguous float32 matrix args[0], typed as args[2]."""
+    """A pointer to args[0][args[1]], a row of float32 or the start of a run, typed as args[2]."""
     matrix = context.make_array(signature.args[0])(context, builder, args[0])
     row = context.cast(builder, args[1], signature.args[1], types.intp)
-    start = builder.gep(matrix.data, [builder.mul(row, row.type(_length(args[2])))])
-    return builder.bitcast(start, args[2].type.as_pointer())
+    length = _length(signature.args[2])
+    stride = length if signature.args[0].ndim == 2 else 1
+    start = builder.gep(matrix.data, [builder.mul(row, row.type(stride))])
+    return builder.bitcast(start, ir.VectorType(FLOAT, length).as_pointer())
 
 
 def _call(builder: Any, name: str, result: ir.Type, args: list[Any], **options: Any) -> Any:
@@ -63,10 +73,11 @@ def _call(builder: Any, name: str, result: ir.Type, args: list[Any], **options: 
 
 @intrinsic
 def load(_typer: Any, matrix: Any, row: Any, like: Vector) -> Any:
-    """matrix[row], as a vector of the same length as `like`."""
+    """matrix[row], as a vector as long as `like`. In a flat array, the vector starts there."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, signature, args), align=4)
+        loaded = builder.load(_address(context, builder, signature, args), align=4)
+        return _resized(builder, loaded, like.lanes)
 
     return like(matrix, row, like), build
 
@@ -76,7 +87,8 @@ def store(_typer: Any, matrix: Any, row: Any, vector: Vector) -> Any:
     """matrix[row] = vector"""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, signature, args), align=4)
+        stored = _resized(builder, args[2], vector.length)
+        builder.store(stored, _address(context, builder, signature, args), align=4)
 
     return types.void(matrix, row, vector), build
 
@@ -88,7 +100,7 @@ def _prefetch(to_write: bool) -> Any:
 
         def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
             start = builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t)
-            for offset in range(0, 4 * _length(args[2]), CACHE_LINE):
+            for offset in range(0, 4 * _length(like), CACHE_LINE):
                 request = [builder.gep(start, [INT(offset)]), INT(int(to_write)), INT(3), INT(1)]
                 _call(builder, "llvm.prefetch.p0", ir.VoidType(), request)
 
@@ -119,7 +131,8 @@ def total(_typer: Any, vector: Vector) -> Any:
 
     def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         name = f"llvm.vector.reduce.fadd.v{vector.length}f32"
-        return _call(builder, name, FLOAT, [FLOAT(0), args[0]], fastmath=("reassoc",))
+        terms = [FLOAT(0), _resized(builder, args[0], vector.length)]
+        return _call(builder, name, FLOAT, terms, fastmath=("reassoc",))
 
     return types.float32(vector), build
 
@@ -127,7 +140,7 @@ def total(_typer: Any, vector: Vector) -> Any:
 @intrinsic
 def sqrt(_typer: Any, vector: Vector) -> Any:
     def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return _call(builder, f"llvm.sqrt.v{vector.length}f32", args[0].type, [args[0]])
+        return _call(builder, f"llvm.sqrt.v{vector.lanes}f32", args[0].type, [args[0]])
 
     return vector(vector), build
 
@@ -142,7 +155,7 @@ def _define(operations: tuple[Any, ...], instruction: str) -> None:
             if not isinstance(right, Vector):
                 scalar = context.cast(builder, second, right, types.float32)
                 one = builder.insert_element(first, scalar, INT(0))
-                second = builder.shuffle_vector(one, one, ir.VectorType(INT, left.length)(None))
+                second = builder.shuffle_vector(one, one, ir.VectorType(INT, left.lanes)(None))
             return getattr(builder, instruction)(first, second, flags=("contract",))
 
         return left(left, right), build

@@ -10,7 +10,6 @@ from fm_lightning.errors import require
 from fm_lightning.models.base import Backend, Space
 from fm_lightning.models.descent import MLP_SPACE, GradientModel
 from fm_lightning.nn.interactions import CrossNetwork
-from fm_lightning.nn.mlp import MLP
 from fm_lightning.nn.table import Lookup
 
 
@@ -26,7 +25,7 @@ class DCNv2(GradientModel):
         hidden: The widths of the MLP's layers.
         dropout: The share of each layer's outputs that training drops.
         dense_learning_rate: Adam's rate, for the dense layers.
-        backend: `auto` is the Numba kernels for the table on a CPU, and PyTorch elsewhere.
+        backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
     needs_fields = has_deep_part = True
@@ -53,7 +52,7 @@ class DCNv2(GradientModel):
 
     def build_layers(self, fields: int) -> None:
         self.cross = CrossNetwork(fields * self.rank, self.cross_layers)
-        self.mlp = MLP(fields * self.rank, self.hidden, self.dropout)
+        self.mlp = self.build_mlp(fields, self.hidden, self.dropout)
 
     def pair_strengths(self, fields: int) -> Tensor:
         return torch.zeros(fields, fields)

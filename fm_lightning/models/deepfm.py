@@ -7,7 +7,6 @@ from torch import Tensor
 
 from fm_lightning.models.base import Backend, Space
 from fm_lightning.models.descent import MLP_SPACE, GradientModel
-from fm_lightning.nn.mlp import MLP
 from fm_lightning.nn.table import Lookup
 
 
@@ -22,7 +21,7 @@ class DeepFM(GradientModel):
         hidden: The widths of the MLP's layers.
         dropout: The share of each layer's outputs that training drops.
         dense_learning_rate: Adam's rate, for the MLP.
-        backend: `auto` is the Numba kernels for the table on a CPU, and PyTorch elsewhere.
+        backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
     needs_fields = has_deep_part = True
@@ -44,7 +43,7 @@ class DeepFM(GradientModel):
         self.hidden, self.dropout = hidden, dropout
 
     def build_layers(self, fields: int) -> None:
-        self.mlp = MLP(fields * self.rank, self.hidden, self.dropout)
+        self.mlp = self.build_mlp(fields, self.hidden, self.dropout)
 
     def interact(self, lookup: Lookup) -> Tensor:
         return lookup.pairs + self.mlp(lookup.fields)

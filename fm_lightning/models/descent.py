@@ -1,6 +1,7 @@
 """Training by gradient descent, for every model but the Bayesian one."""
 
 import math
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, ClassVar
 
@@ -12,6 +13,7 @@ from fm_lightning.data.splits import TRAIN
 from fm_lightning.errors import InputError, require
 from fm_lightning.models import loop, replicas
 from fm_lightning.models.base import Backend, Model, Space
+from fm_lightning.nn.mlp import MLP
 from fm_lightning.nn.optimizer import AdagradAdam
 
 ROWS_IN_A_GROUP = 2**16
@@ -70,6 +72,12 @@ class GradientModel(Model):
             and trainer.precision in ("32-true", "bf16-mixed")
             and trainer.accumulate_grad_batches == trainer.world_size == 1
         )
+
+    def build_mlp(self, fields: int, hidden: Sequence[int], dropout: float) -> MLP:
+        kind = MLP
+        if self.backend != "torch":
+            from fm_lightning.kernels.mlp import KernelMLP as kind  # noqa: N813
+        return kind(fields * self.rank, hidden, dropout)
 
     def group_size(self) -> int:
         """How many batches one call of `learn` is to get."""

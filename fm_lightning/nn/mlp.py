@@ -32,8 +32,8 @@ class MLP(nn.Module):
     def forward(self, vectors: Tensor) -> Tensor:
         units, scale = vectors.flatten(1), 1.0
         layer: Any
-        for layer in self.hidden:
-            units = linear(units, layer.weight * scale, layer.bias)
+        for depth, layer in enumerate(self.hidden):
+            units = self.layer(units, layer.weight * scale, layer.bias, first=depth == 0)
             if self.training and self.masks.rate:
                 # Autograd need not know: the ReLU passes no gradient to a unit that is 0.
                 # The rest are scaled up through the next weights, which are far fewer.
@@ -41,6 +41,10 @@ class MLP(nn.Module):
                 scale = 1 / (1 - self.masks.rate)
             units = units.relu_()
         return linear(units, self.output.weight * scale)[:, 0]
+
+    def layer(self, units: Tensor, weight: Tensor, bias: Tensor, first: bool) -> Tensor:
+        """The units of every layer but the first have been through a ReLU."""
+        return linear(units, weight, bias)
 
 
 class Masks(nn.Module):

@@ -1,0 +1,44 @@
+"""The MLP with the products of its wide layers replaced by the kernel that skips zeros."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fm_lightning.kernels.compiling import match_threads
+from fm_lightning.kernels.product import WIDTH, multiply
+from fm_lightning.kernels.vectors import Zero
+from fm_lightning.nn.mlp import MLP
+
+NARROWEST = 2 * WIDTH
+"""On narrower layers BLAS is as fast."""
+
+
+class KernelMLP(MLP):
+    """An MLP with the same state and results, which trains faster on a CPU."""
+
+    def layer(self, units: Tensor, weight: Tensor, bias: Tensor, first: bool) -> Tensor:
+        plain = units.is_cpu and units.dtype == torch.float32
+        wide = min(weight.shape) >= NARROWEST
+        if self.training and plain and wide and not torch.is_autocast_enabled("cpu"):
+            return _Layer.apply(units, weight, bias, first)
+        return super().layer(units, weight, bias, first)
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, units: Tensor, weight: Tensor, bias: Tensor, first: bool) -> Tensor:
+        context.save_for_backward(units, weight)
+        return (units @ weight.T if first else _product(units, weight.T)).add_(bias)
+
+    @staticmethod
+    def backward(context: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
+        units, weight = context.saved_tensors
+        return _product(slopes, weight), _product(slopes.T, units), slopes.sum(0), None
+
+
+def _product(sparse: Tensor, dense: Tensor) -> Tensor:
+    out = dense.new_empty(len(sparse), dense.shape[1])
+    left, right = sparse.detach().numpy(), dense.detach().contiguous().numpy()
+    multiply(Zero(WIDTH), match_threads(), left, right, out.numpy())
+    return out
