@@ -9,17 +9,20 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from fm_lightning import BayesianFM, InputError, MovieLens, Predictor, Table
+from fm_lightning.bayes import design as designing
 from fm_lightning.bayes.chain import Chain
 from fm_lightning.bayes.design import Design
 from fm_lightning.bayes.posterior import Posterior
+from fm_lightning.bayes.probit import probit_errors
 from fm_lightning.data.generated import interacting_table
-from fm_lightning.kernels.gibbs import add_block, draw_block, probit_errors
+from fm_lightning.kernels import gibbs
 from fm_lightning.nn.table import EmbeddingTable
 
 
 @pytest.fixture
-def problem():
+def problem(monkeypatch):
     """Rows with every kind of field, weights and two histories, and their dense design matrix."""
+    monkeypatch.setattr(designing, "SHORTEST_STRETCH", 30)
     frame = clicks(300).assign(w=[1, 2, 0.5] * 100, age=lambda f: f.user_id % 3)
     data = Table(frame, "clicked", fields=EVERY_KIND | {"item": "categorical"}, weight="w")
     encoder, rows = data.encoder, data.encoded(data.encoder).parts[0]
@@ -41,26 +44,14 @@ def test_a_sweep_draws_each_parameter_from_its_conditional_written_out(problem):
     ours, means, normals = rng.normal(0, 0.3, (3, 3, x.shape[1])).astype(np.float32)
     precisions, y, w = rng.uniform(1, 3, ours.shape), design.labels, design.weights
     theirs, errors = ours.astype(float), (formula(x, ours) - y).astype(np.float32)
-    totals = np.zeros((3, len(x)), np.float32)
-    sums = [np.empty((3, len(block.weights)), np.float32) for block in design.blocks]
-    blocks = list(zip(design.blocks, design.values, sums, strict=True))
-    for block, values, own in blocks:
-        add_block(block, values, ours, own, totals)
-    for block, values, own in blocks:
-        draw_block(
-            block,
-            values,
-            ours,
-            own,
-            totals,
-            errors,
-            w,
-            2.0,
-            means.astype(float),
-            precisions,
-            normals,
-            0.0,
-        )
+    dimensions = np.vstack([formula(x, ours), ours[1:] @ x.T]).astype(np.float32)
+    rows = gibbs.RowState(dimensions, errors, w, np.empty_like(errors))
+    priors = gibbs.Priors(2.0, means.astype(float), precisions, normals, 0.0)
+    for block, values, (members, _) in zip(
+        design.blocks, design.values, design.members, strict=True
+    ):
+        sums = (members @ design.expansion @ ours.T).T.copy()
+        gibbs.draw_block(True, block, values, sums, rows, ours, priors)
         for k in range(3):
             for j in block.columns:
                 slope = x[:, j] * (x @ theirs[k] - x[:, j] * theirs[k, j]) if k else x[:, j]
@@ -84,7 +75,10 @@ def test_the_folded_fm_is_the_mean_of_the_samples_with_histories_inside_their_id
     )
     for _ in range(4):
         expected.append(chain.bias + formula(x, chain.parameters))
-        posterior.add([chain.sweep()])
+        sample, draw = chain.begin_sweep()
+        np.testing.assert_allclose(sample.predictions, expected[-1], atol=1e-4)
+        posterior.add([sample])
+        draw(True)
     table = EmbeddingTable(design.sizes, 8).eval()
     with torch.no_grad():
         table.bias[0], table.linear[:, 0], table.factors[:] = posterior.fold(False, [], 1.0)
@@ -97,6 +91,23 @@ def test_latent_draws_follow_the_truncated_normal(prediction):
     ones = np.ones(20_000, np.float32)
     errors = probit_errors(np.random.default_rng(0), ones * prediction, ones, ones)
     assert stats.kstest(-errors, stats.truncnorm(-prediction, np.inf).cdf).pvalue > 0.001
+
+
+def test_a_chain_is_the_same_on_one_thread_and_on_several(problem):
+    design = problem[0]
+    assert {len(block.stretches) - 1 for block in design.blocks} >= {1, 4}
+    chains = {each: Chain(design, design.labels, True, 3, 1.0, 0) for each in (False, True)}
+    for threaded, chain in 3 * list(chains.items()):
+        chain.begin_sweep()[1](threaded)
+    np.testing.assert_array_equal(chains[False].parameters, chains[True].parameters)
+
+
+def test_a_latent_draw_far_out_in_the_tail_stays_on_the_side_of_its_label():
+    predictions, labels = np.float32([-30, -8, 8, 30, 30, -30]), np.float32([1, 1, 0, 0, 1, 0])
+    for weights in np.float32([[1] * 6, [2, 0, 0.5, 2, 2, 2]]):
+        latent = predictions - probit_errors(np.random.default_rng(0), predictions, labels, weights)
+        np.testing.assert_allclose(latent[:4], 0, atol=0.2)
+        np.testing.assert_allclose(latent[4:], [30, -30], atol=5)
 
 
 def test_it_finds_planted_pairs_and_is_calibrated():

@@ -1,11 +1,14 @@
 """The Markov chain (Freudenthaler, Schmidt-Thieme and Rendle 2011)."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from fm_lightning.bayes.design import Design
-from fm_lightning.kernels.gibbs import add_block, draw_block, probit_errors
+from fm_lightning.bayes.probit import probit_errors
+from fm_lightning.kernels.gibbs import Priors, RowState, add_block, draw_block
 
 START_SPREAD = 0.1
 OVERSHOOT = 0.6
@@ -43,47 +46,56 @@ class Chain:
         self.bias, self.sweeps = 0.0, 0
         self.known: np.ndarray | float = 0.0
         """What an earlier model adds to each row's prediction."""
-        self._sums = [
-            np.empty((1 + rank, len(block.weights)), np.float32) for block in design.blocks
-        ]
+        self._totals = np.empty((1 + rank, len(targets)), np.float32)
+        self._outside = np.empty(len(targets), np.float32)
         self._unheld = np.ones(shape[1], bool)
         for block in design.blocks:
             self._unheld[block.columns] = False
 
-    def sweep(self) -> Sample:
-        """Draw everything once. Return the state before, whose sums it needs anyway."""
-        design, parameters, weights = self.design, self.parameters, self.design.weights
+    def begin_sweep(self) -> tuple[Sample, Callable[[bool], None]]:
+        """The present state, whose sums a sweep needs anyway, and the call that draws the next.
+
+        That call is most of the work. It takes whether to use several threads.
+        """
+        design, parameters = self.design, self.parameters
         self.sweeps += 1
         generator = np.random.default_rng([self.seed, self.sweeps])
-        totals = np.zeros((len(parameters), len(weights)), np.float32)
-        for block, values, sums in zip(design.blocks, design.values, self._sums, strict=True):
-            add_block(block, values, parameters, sums, totals)
-        predictions = self.bias + totals[0] + 0.5 * np.einsum("kr,kr->r", totals[1:], totals[1:])
-        predictions += self.known
-        sample = Sample(*self._over_the_table(), predictions)
+        table = _added_up(design.expansion, design.squared, parameters.T)
+        sums = [_added_up(*each, table).T.copy() for each in design.members]
+        blocks = list(zip(design.blocks, design.values, sums, strict=True))
+        for at, block in enumerate(blocks):
+            add_block(*block, self._totals, at == 0)
+        predictions = self._totals[0] + np.float32(self.bias) + self.known
+        sample = Sample(*self._centred(table), predictions)
 
+        errors, precision = self._draw_errors(generator, predictions)
+        rows = RowState(self._totals, errors, design.weights, self._outside)
+        means, precisions = self._draw_priors(generator)
+        normals = generator.standard_normal(parameters.shape, np.float32)
+        priors = Priors(precision, means, precisions, normals, OVERSHOOT)
+
+        def draw(threaded: bool) -> None:
+            for block in blocks:
+                draw_block(threaded, *block, rows, parameters, priors)
+            parameters[:, self._unheld] = means[:, self._unheld]
+
+        return sample, draw
+
+    def _draw_errors(
+        self, generator: np.random.Generator, predictions: np.ndarray
+    ) -> tuple[np.ndarray, float]:
+        """Each row's error once a new bias is drawn, and the noise's precision."""
+        weights, total = self.design.weights, self.design.total_weight
         if self.probit:
             errors, precision = probit_errors(generator, predictions, self.targets, weights), 1.0
         else:
             errors = predictions - self.targets
             squares = (weights * errors**2).sum(dtype=float)
-            precision = generator.gamma((1 + weights.sum(dtype=float)) / 2, 2 / (1 + squares))
-        total = weights.sum(dtype=float)
-        step = generator.normal(
-            -(weights * errors).sum(dtype=float) / total, (precision * total) ** -0.5
-        )
+            precision = generator.gamma((1 + total) / 2, 2 / (1 + squares))
+        mean = (weights * errors).sum(dtype=float) / total
+        step = generator.normal(-mean, (precision * total) ** -0.5)
         self.bias += step
-        errors += np.float32(step)
-
-        means, precisions = self._draw_priors(generator)
-        normals = generator.standard_normal(parameters.shape, np.float32)
-        for block, values, sums in zip(design.blocks, design.values, self._sums, strict=True):
-            draw_block(
-                block, values, parameters, sums, totals, errors,
-                weights, precision, means, precisions, normals, OVERSHOOT,
-            )  # fmt: skip
-        parameters[:, self._unheld] = means[:, self._unheld]
-        return sample
+        return errors + np.float32(step), precision
 
     def _draw_priors(self, generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         sizes = self.design.group_sizes
@@ -95,15 +107,24 @@ class Chain:
         means = generator.normal(centres, (precisions * (counts + 1)) ** -0.5)
         return means.repeat(sizes, 1), precisions.repeat(sizes, 1)
 
-    def _over_the_table(self) -> tuple[float, np.ndarray, np.ndarray]:
-        design = self.design
-        # A history goes into its owner's vector, and the pairs within it into the weight.
-        summed = design.expansion @ self.parameters.T
-        linear, vectors = summed[:, 0], summed[:, 1:]
-        linear += ((vectors**2).sum(1) - design.squared @ (self.parameters[1:] ** 2).sum(0)) / 2
-        # So does what a field's mean vector adds, which leaves far less for the SVD to keep.
-        means = design.averaging @ vectors
-        own, all_fields = means.repeat(design.sizes, 0), means.sum(0)
-        vectors = vectors - own
-        linear += (vectors * (all_fields - own)).sum(1)
+    def _centred(self, table: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """The same FM with each field's mean vector moved into the weights and the bias.
+
+        That leaves far less for the SVD to keep.
+        """
+        means = self.design.averaging @ table[:, 1:]
+        own, all_fields = means.repeat(self.design.sizes, 0), means.sum(0)
+        vectors = table[:, 1:] - own
+        linear = table[:, 0] + np.einsum("fk,fk->f", vectors, all_fields - own)
         return self.bias + float(all_fields @ all_fields - (means**2).sum()) / 2, linear, vectors
+
+
+def _added_up(amounts: sparse.csr_array, squares: sparse.csr_array, parts: np.ndarray) -> np.ndarray:
+    """Sets of features as one feature each: vectors add up, and pairs within go into the weight.
+
+    (features, 1 + rank) -> (sets, 1 + rank)
+    """
+    summed = amounts @ parts
+    whole, apart = (np.einsum("fk,fk->f", each[:, 1:], each[:, 1:]) for each in (summed, parts))
+    summed[:, 0] += (whole - squares @ apart) / 2
+    return summed

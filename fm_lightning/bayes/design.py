@@ -10,6 +10,8 @@ from scipy import sparse
 from fm_lightning.batch import Rows
 from fm_lightning.kernels.gibbs import Block
 
+SHORTEST_STRETCH = 25_000
+
 
 class Part(NamedTuple):
     """One field of all rows, or several merged."""
@@ -43,6 +45,7 @@ class Design:
             )
 
         self.labels, self.weights, self.grades = map(joined, ("labels", "weights", "grades"))
+        self.total_weight = self.weights.sum(dtype=float)
         offsets = np.cumsum([0, *sizes])
         fields = list(_fields(some_rows, offsets[-1]))
         self.counts: np.ndarray = reduce(
@@ -53,7 +56,7 @@ class Design:
         # A field has a mean if each row has exactly one of its features, with the value 1.
         singles = some_rows[0].indices.shape[1]
         plain = np.array([at < singles and part.values is None for at, part in enumerate(fields)])
-        shares = self.counts * plain.repeat(sizes) / self.weights.sum()
+        shares = self.counts * plain.repeat(sizes) / self.total_weight
         self.sizes = sizes
         self.averaging = sparse.csr_array(
             (shares, np.arange(len(shares)), offsets), dtype=np.float32
@@ -70,8 +73,10 @@ class Design:
         self.group_sizes = np.array([group.shape[1] for group in groups])
         """Each field, and each history, has its own run of columns and its own prior."""
 
-        parts = _merged(fields)
+        parts = _merged(fields, np.diff(self.expansion.indptr))
         self.blocks = [self._block(part) for part in parts]
+        self.members = [(each := part.features.astype(np.float32), each.power(2)) for part in parts]
+        """For each block, (entities, table rows): what makes up each entity, and that squared."""
         self.values = [part.values for part in parts]
         """For each block, None; or the values of a plain number, which is a block by itself."""
 
@@ -82,7 +87,14 @@ class Design:
         weights = np.bincount(part.entities, self.weights).astype(np.float32)
         entities, columns = part.entities.astype(np.uint32), columns.astype(np.uint32)
         starts, holders = matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32)
-        return Block(entities, weights, columns, starts, holders, matrix.data.astype(np.float32))
+        amounts, stretches = matrix.data.astype(np.float32), _stretches(len(entities), len(weights))
+        return Block(entities, weights, columns, starts, holders, amounts, stretches)
+
+
+def _stretches(rows: int, entities: int) -> np.ndarray:
+    """Each stretch has sums of its own for all entities, so it must have many more rows."""
+    count = next((n for n in (8, 4, 2) if rows >= n * max(SHORTEST_STRETCH, 4 * entities)), 1)
+    return np.linspace(0, rows, count + 1).astype(np.uint64)
 
 
 def _fields(some_rows: Sequence[Rows], features: int) -> Iterator[Part]:
@@ -121,8 +133,17 @@ def _history(owner: Part, other: Part) -> sparse.csr_array:
     return sparse.diags_array(met.sum(1).clip(min=1) ** -0.5) @ met
 
 
-def _merged(fields: list[Part]) -> list[Part]:
-    """Put a field in a block where that adds few combinations, as a user's age does."""
+def _merged(fields: list[Part], columns: np.ndarray) -> list[Part]:
+    """Put a field in a block where that saves work, as it does for a user's age.
+
+    Args:
+        columns: How many each of the table's rows stands for.
+    """
+
+    def work(part: Part) -> np.ndarray:
+        """For each entity, in the time that a sweep spends on a row of a block."""
+        return 4 + 2 * (part.features.astype(bool) @ columns)
+
     blocks: list[Part] = []
     for field in sorted(fields, key=lambda part: -part.features.shape[0]):
         plain = [at for at, block in enumerate(blocks) if block.values is None is field.values]
@@ -131,9 +152,10 @@ def _merged(fields: list[Part]) -> list[Part]:
             pairs, entities = np.unique(
                 block.entities * width + field.entities, return_inverse=True
             )
-            if len(pairs) <= max(1.25 * block.features.shape[0], len(entities) / 200):
-                features = block.features[pairs // width] + field.features[pairs % width]
-                blocks[at] = Part(entities, features)
+            left, right = np.divmod(pairs, width)
+            together = work(block)[left].sum() + work(field)[right].sum()
+            if together < work(block).sum() + work(field).sum() + len(entities):
+                blocks[at] = Part(entities, block.features[left] + field.features[right])
                 break
         else:
             blocks.append(field)

@@ -33,7 +33,7 @@ class Posterior:
     def clear(self) -> None:
         self.samples, self.bias = 0, 0.0
         self.linear = torch.zeros(len(self.importance), dtype=torch.float64)
-        self.factors = torch.zeros(len(self.importance), 0)
+        self.factors: list[Tensor] = []
         self.watched = torch.zeros(2, 1, dtype=torch.float64)
         """For some rows, the sums of their predictions and of their chances under a probit link."""
 
@@ -43,9 +43,9 @@ class Posterior:
             self.samples += 1
             self.bias += float(sample.bias)
             self.linear += torch.from_numpy(sample.linear)
-            self.factors = torch.cat([self.factors, torch.from_numpy(sample.factors)], 1)
-        if self.factors.shape[1] > 2 * (self.rank + SPARE):
-            self.factors = self._truncated(self.factors, self.rank + SPARE)
+            self.factors.append(torch.from_numpy(sample.factors))
+        if sum(each.shape[1] for each in self.factors) > 2 * (self.rank + SPARE):
+            self.factors = [self._truncated(torch.cat(self.factors, 1), self.rank + SPARE)]
         stride = len(samples[0].predictions) // WATCHED_ROWS + 1
         some = torch.from_numpy(np.stack([each.predictions[::stride] for each in samples]))
         chances = len(samples) * torch.special.ndtr(some[0])
@@ -65,7 +65,7 @@ class Posterior:
             earlier: Those of an FM that the samples add to, once it is divided by `unit`; or none.
         """
         bias, linear = self.bias / self.samples, self.linear / self.samples
-        factors = self.factors / self.samples**0.5
+        factors = torch.cat(self.factors, 1) / self.samples**0.5
         if earlier:
             bias, linear = bias + earlier[0].item() / unit, linear + earlier[1][:, 0] / unit
             factors = torch.cat([factors, earlier[2] / unit**0.5], 1)

@@ -11,7 +11,9 @@ from fm_lightning.batch import Rows
 from fm_lightning.bayes.chain import Chain
 from fm_lightning.bayes.design import Design
 from fm_lightning.bayes.posterior import Posterior
+from fm_lightning.data.loader import in_order
 from fm_lightning.errors import InputError
+from fm_lightning.kernels.compiling import match_threads
 from fm_lightning.nn.link import Link
 from fm_lightning.nn.table import EmbeddingTable
 from fm_lightning.threads import in_parallel
@@ -48,6 +50,7 @@ class Sampler:
             grades = GRADES_SPREAD * (design.grades - design.grades.mean()) / design.grades.std()
             self.chains.append(Chain(design, grades, False, ranks[0], prior, seed + 1))
         self.posterior = Posterior(design.counts, ranks[1])
+        self._folded = 0
 
     @property
     def sweeps(self) -> int:
@@ -57,7 +60,9 @@ class Sampler:
         """Draw a sample, and return its raw outputs. `forget` drops all samples before it."""
         if forget:
             self.posterior.clear()
-        samples = in_parallel(Chain.sweep, self.chains)
+        threaded = match_threads() > 1 and len(self.chains) == 1
+        samples, draws = zip(*(chain.begin_sweep() for chain in self.chains), strict=True)
+        in_parallel(lambda draw: draw(threaded), draws)
         self.posterior.add(samples)
         return torch.from_numpy(samples[0].predictions) * self.unit
 
@@ -67,18 +72,15 @@ class Sampler:
         self.earlier = earlier
         table = EmbeddingTable(self.chains[0].design.sizes, earlier[2].shape[1]).eval()
         table.load_state_dict(dict(zip(table.state_dict(), earlier, strict=True)))
-        lookups = (
-            table(rows.take(some).as_batch())
-            for rows in self.rows
-            for some in torch.arange(len(rows)).split(8192)
-        )
+        lookups = (table(batch) for rows in self.rows for batch in in_order(rows))
         outputs = torch.cat([each.linear + each.pairs for each in lookups]).numpy()
         for chain in self.chains:
             chain.known = outputs / np.float32(self.unit)
 
     @torch.no_grad()
     def fold_into(self, table: EmbeddingTable) -> None:
-        if self.posterior.samples:
+        if self.posterior.samples and self._folded != self.sweeps:
+            self._folded = self.sweeps
             bias, table.linear[:, 0], table.factors[:] = self.posterior.fold(
                 self.probit, self.earlier, self.unit
             )

@@ -15,6 +15,7 @@ from fm_lightning.models.checkpoint import KEY, damage_reported
 from fm_lightning.nn.table import Lookup
 
 SWEEPS_IN_AN_EPOCH = 20
+SWEEPS_IN_A_REPORT = 10
 BURN_IN = 15
 
 
@@ -152,7 +153,7 @@ class BayesianFM(Model):
         ending = (
             not self.cursor.row or trainer.should_stop or trainer.global_step == trainer.max_steps
         )
-        if ending or trainer.global_step % 5 == 0:
+        if ending or trainer.global_step % SWEEPS_IN_A_REPORT == 0:
             labels, weights = self._sampler.labels_and_weights
             self.reporter.add(self._latest, labels, weights, None)
             self.reporter.report_training(self)
