@@ -7,11 +7,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from samples import CONFIGS, EVERY_KIND, MODELS, clicks, fit
+from samples import CONFIGS, EVERY_KIND, MODELS, assert_same, clicks, fit
 from sklearn.metrics import roc_auc_score
 
 from fm_lightning import FM, Criteo, MovieLens, Predictor, Table
+from fm_lightning.data.reading import find_sheets, join
 from fm_lightning.data.splits import TEST
+from fm_lightning.features.records import Spelling
+from fm_lightning.inference.requests import encode_request
 
 FRAME = clicks()
 
@@ -61,6 +64,36 @@ def test_a_row_scores_the_same_alone_among_others_and_with_its_columns_reordered
     together = predictor.predict(FRAME)[:5]
     alone = [predictor.predict(FRAME[i : i + 1].iloc[:, ::-1])[0] for i in range(5)]
     np.testing.assert_allclose(alone, together, atol=1e-6)
+
+
+ODD_COLUMNS = [
+    [" é3 ", "e\u03013", "", None, "TRUE", "7.0", "1,5", "new"],
+    [107, 2**53 + 1, -1, 0],
+    np.array([107, 2**64 - 1], np.uint64),
+    [107.0, 1.5, np.nan, np.inf, -0.0, 1e20],
+    np.array([107, 0.1], np.float32),
+    pd.array([107, None], "Int64"),
+    pd.Categorical(["107", None]),
+    [True, False],
+    [107, "é3", None],
+    [2**70, 107],
+    [None, None],
+]
+
+
+def test_a_few_rows_are_encoded_as_they_are_in_a_large_table():
+    known = ["é3", "", "true", "7", "1.5", "107", str(2**53 + 1), str(2**64 - 1), "inf", "0"]
+    frame = FRAME.assign(item=known * 200)
+    encoder = Table(frame, "clicked", fields=EVERY_KIND | {"item": "categorical"}).encoder
+    numeric = Table(frame[["item", "price", "clicked"]], "clicked").encoder
+    cases = [(encoder, FRAME[: len(odd)].assign(item=odd)) for odd in ODD_COLUMNS]
+    cases += [(encoder, FRAME[: len(odd)].assign(price=odd)) for odd in ODD_COLUMNS[1:7]]
+    cases += [(numeric, pd.DataFrame({"item": odd, "price": 2.5})) for odd in ODD_COLUMNS]
+    for each, rows in cases:
+        for some in (rows, *(rows[at : at + 1] for at in range(len(rows)))):
+            (sheet,) = find_sheets(some, each.columns)
+            expected = each.encode(join(list(sheet.read(each.columns))))
+            assert_same(encode_request(each, sheet, Spelling()).as_batch(), expected.as_batch())
 
 
 @pytest.mark.parametrize("kind", MODELS)

@@ -119,7 +119,9 @@ class Chain:
         return self.bias + float(all_fields @ all_fields - (means**2).sum()) / 2, linear, vectors
 
 
-def _added_up(amounts: sparse.csr_array, squares: sparse.csr_array, parts: np.ndarray) -> np.ndarray:
+def _added_up(
+    amounts: sparse.csr_array, squares: sparse.csr_array, parts: np.ndarray
+) -> np.ndarray:
     """Sets of features as one feature each: vectors add up, and pairs within go into the weight.
 
     (features, 1 + rank) -> (sets, 1 + rank)

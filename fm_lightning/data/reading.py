@@ -41,7 +41,7 @@ class Sheet:
         self.place = f"{self.title}, row"
         names: Iterable[Any]
         if not isinstance(source, Path):
-            names = source.columns
+            names = source.columns.tolist()
         elif _is_parquet(source):
             names = _open_parquet(source).schema_arrow.names
         else:
@@ -54,11 +54,8 @@ class Sheet:
         source, found = self.source, [position(self.names, name, self.title) for name in wanted]
         if not isinstance(source, Path):
             for start in range(0, len(source), CHUNK_ROWS):
-                chunk = (
-                    source if len(source) <= CHUNK_ROWS else source.iloc[start : start + CHUNK_ROWS]
-                )
-                series = [each for _, each in chunk.items()]
-                columns = [_from_pandas(series[i]) for i in found]
+                chunk = source.iloc[start : start + CHUNK_ROWS]
+                columns = [_from_pandas(chunk.iloc[:, i]) for i in found]
                 yield self._numbered(pa.table(columns, wanted), start)
         elif self.layout is None:
             file, start = _open_parquet(source), 0
@@ -72,9 +69,7 @@ class Sheet:
                 yield part.select(wanted, self.title)
 
     def _numbered(self, table: pa.Table, start: int) -> Records:
-        first = start + isinstance(
-            self.source, Path
-        )  # A frame's rows count from 0, as `iloc`'s do.
+        first = start + bool(self.files)  # A frame's rows count from 0, as `iloc`'s do.
         return Records.located(table, self.place, first + np.arange(len(table)))
 
 
@@ -138,8 +133,7 @@ def join(parts: Sequence[Records]) -> Records:
             raise InputError(f"{parts[0].place(0)}: {problem}. Convert or ignore it.") from None
         if len({piece.type for piece in pieces}) > 1:
             pieces = [each if each.type == pa.string() else as_ids(each) for each in pieces]
-        alone = len(pieces) == len(pieces[0]) == 1
-        return pieces[0] if alone else by_value(pa.chunked_array(pieces))
+        return by_value(pa.chunked_array(pieces))
 
     names = parts[0].table.column_names
     return replace(

@@ -64,4 +64,4 @@ def time_keys(column: Column) -> np.ndarray:
 
 
 def group_keys(column: Column) -> np.ndarray:
-    return hashes(as_ids(column.values))[column.codes]
+    return hashes(as_ids(column.values).to_numpy(zero_copy_only=False))[column.codes]

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fm_lightning.errors import require
-from fm_lightning.features.field import UNKNOWN, Features, Field, Tally
+from fm_lightning.features.field import UNKNOWN, Features, Field, Reads, Tally
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import ITEM, Column, Records
 
@@ -35,6 +35,10 @@ class Categorical(Field):
     def size(self) -> int:
         return 1 + len(self.vocabulary)
 
+    @property
+    def reads(self) -> Reads:
+        return "ids" if type(self).keys is Categorical.keys and not self.multi_valued else None
+
     def keys(self, records: Records) -> Column:
         """What is looked up for each row, as text."""
         column = records[self.column]
@@ -46,7 +50,11 @@ class Categorical(Field):
 
     def encode(self, records: Records) -> Features:
         keys = self.keys(records)
-        return Features(self._look_up(keys.values).take(keys.codes))
+        return self.encode_parsed(keys.values.to_numpy(zero_copy_only=False)).take(keys.codes)
+
+    def encode_parsed(self, values: np.ndarray) -> Features:
+        found = map(self._positions.get, values, repeat(UNKNOWN))
+        return Features(np.fromiter(found, np.int32, len(values)))
 
     def learn(self, tally: Tally) -> None:
         self.vocabulary = []
@@ -65,10 +73,6 @@ class Categorical(Field):
     @cached_property
     def _positions(self) -> dict[str, int]:
         return dict(zip(self.vocabulary, range(1, self.size), strict=True))
-
-    def _look_up(self, texts: pa.Array) -> np.ndarray:
-        found = map(self._positions.get, texts.to_numpy(zero_copy_only=False), repeat(UNKNOWN))
-        return np.fromiter(found, np.int32, len(texts))
 
 
 @dataclass
@@ -97,7 +101,8 @@ class List(Categorical):
         column = records[self.column]
         items, lengths = self._split(column)
         cells = np.arange(len(lengths)).repeat(lengths)
-        cells, found = np.divmod(np.unique(cells * self.size + self._look_up(items)), self.size)
+        found = self.encode_parsed(items.to_numpy(zero_copy_only=False)).indices
+        cells, found = np.divmod(np.unique(cells * self.size + found), self.size)
         lengths = np.bincount(cells)
         starts, lengths = (lengths.cumsum() - lengths)[column.codes], lengths[column.codes]
         return Features(found.astype(np.int32), lengths**-0.5, starts, lengths)
@@ -162,21 +167,22 @@ class Hashed(Field):
     def size(self) -> int:
         return 1 + self.buckets
 
+    @property
+    def reads(self) -> Reads:
+        return "ids"
+
     def tally(self, records: Records) -> Tally:
         return Tally(pa.array([], pa.string()), np.zeros(0, np.int64))
 
     def learn(self, tally: Tally) -> None:
         pass
 
-    def encode(self, records: Records) -> Features:
-        column = records[self.column]
-        texts = as_ids(column.values)
-        found = np.where(pc.equal(texts, ""), UNKNOWN, 1 + hashes(texts) % self.buckets)
-        return Features(found.astype(np.int32).take(column.codes))
+    def encode_parsed(self, values: np.ndarray) -> Features:
+        found = np.where(values == "", UNKNOWN, 1 + hashes(values) % self.buckets)
+        return Features(found.astype(np.int32))
 
 
-def hashes(texts: pa.Array) -> np.ndarray:
+def hashes(texts: np.ndarray) -> np.ndarray:
     from sklearn.utils import murmurhash3_32
 
-    encoded = texts.cast(pa.binary()).to_numpy(zero_copy_only=False)
-    return np.fromiter(map(murmurhash3_32, encoded), np.int32, len(texts)).view(np.uint32)
+    return np.fromiter(map(murmurhash3_32, texts), np.int32, len(texts)).view(np.uint32)

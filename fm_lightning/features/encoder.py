@@ -72,17 +72,21 @@ class Encoder:
         in_parallel(settle, *zip(*tallied, strict=True))
         return cls({name: field for name, (field, _) in zip(fields, tallied, strict=True)})
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         """The raw columns that a row must have."""
         return list(dict.fromkeys(c for field in self.fields.values() for c in field.columns))
 
     def encode(self, records: Records) -> Rows:
+        fields, rows = self.fields.values(), len(records)
+        return self.assemble(
+            in_parallel(lambda each: each.encode(records), fields, rows=rows), rows
+        )
+
+    def assemble(self, encoded: list[Features], rows: int) -> Rows:
+        """From each field's own features to the table's rows."""
         singles: list[Features] = []
         lists: list[Ragged] = []
-        encoded = in_parallel(
-            lambda field: field.encode(records), self.fields.values(), rows=len(records)
-        )
         for field, offset, each in zip(self.fields.values(), self.offsets, encoded, strict=True):
             if field.multi_valued:
                 indices, values, starts, lengths = map(torch.tensor, each)
@@ -91,12 +95,12 @@ class Encoder:
                 )
             else:
                 singles.append(each)
-        indices = _side_by_side([each.indices for each in singles], len(records), np.int32)
+        indices = _side_by_side([each.indices for each in singles], rows, np.int32)
         indices = _placed(indices, self.sizes[: len(singles)], self.offsets[: len(singles)])
         if all(each.values is None for each in singles):
             return Rows(indices, None, lists)
         columns = [1 if each.values is None else each.values for each in singles]
-        return Rows(indices, _side_by_side(columns, len(records), np.float32), lists)
+        return Rows(indices, _side_by_side(columns, rows, np.float32), lists)
 
     def count_unknown(self, rows: Rows) -> list[tuple[int, int]]:
         """For each field, how many of its values in these rows are unknown, and how many it has."""

@@ -3,15 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from fm_lightning.features.parsing import as_ids, as_numbers
 from fm_lightning.features.records import Records
 
 UNKNOWN = 0
 """Every field's first feature. It takes the values that have no feature of their own."""
+
+Reads = Literal["ids", "numbers"] | None
 
 
 class Tally(NamedTuple):
@@ -32,6 +35,11 @@ class Features(NamedTuple):
     lengths: np.ndarray | None = None
     """For a list: how many items each row has, at least one."""
 
+    def take(self, codes: np.ndarray) -> "Features":
+        """From those of a column's distinct values to those of its rows."""
+        values = None if self.values is None else self.values.take(codes)
+        return Features(self.indices.take(codes), values)
+
 
 @dataclass
 class Field(ABC):
@@ -45,6 +53,11 @@ class Field(ABC):
 
     kind: ClassVar[str]
     multi_valued: ClassVar[bool] = False
+
+    @property
+    def reads(self) -> Reads:
+        """How its column is parsed, if that and `encode_parsed` are all that the kind does."""
+        return None
 
     @property
     def columns(self) -> list[str]:
@@ -82,5 +95,15 @@ class Field(ABC):
         """What the features after the unknown one stand for, as far as that can be said."""
         return []
 
-    @abstractmethod
-    def encode(self, records: Records) -> Features: ...
+    def encode(self, records: Records) -> Features:
+        """A kind has this of its own, or `reads` and `encode_parsed`."""
+        column = records[self.column]
+        if self.reads == "numbers":
+            values = as_numbers(column)
+        else:
+            values = as_ids(column.values).to_numpy(zero_copy_only=False)
+        return self.encode_parsed(values).take(column.codes)
+
+    def encode_parsed(self, values: np.ndarray) -> Features:
+        """The features of ids as `as_ids` spells them, or of doubles with NaN for the missing."""
+        raise NotImplementedError

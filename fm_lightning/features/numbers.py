@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fm_lightning.errors import require
-from fm_lightning.features.field import UNKNOWN, Features, Field, Tally
+from fm_lightning.features.field import UNKNOWN, Features, Field, Reads, Tally
 from fm_lightning.features.parsing import as_numbers
 from fm_lightning.features.records import Records
 
@@ -19,6 +19,10 @@ MOST_DISTINCT = 2**16
 @dataclass
 class Amount(Field):
     """A field that learns from its column's finite numbers, in ascending order."""
+
+    @property
+    def reads(self) -> Reads:
+        return "numbers"
 
     def tally(self, records: Records) -> Tally:
         column = records[self.column]
@@ -79,11 +83,9 @@ class Bucketed(Amount):
     def labels(self) -> list[str]:
         return [f"{low:g} to {high:g}" for low, high in pairwise([-np.inf, *self.edges, np.inf])]
 
-    def encode(self, records: Records) -> Features:
-        column = records[self.column]
-        numbers = as_numbers(column)
-        buckets = np.where(np.isnan(numbers), UNKNOWN, 1 + np.searchsorted(self.edges, numbers))
-        return Features(buckets.astype(np.int32).take(column.codes))
+    def encode_parsed(self, values: np.ndarray) -> Features:
+        buckets = np.where(np.isnan(values), UNKNOWN, 1 + np.searchsorted(self.edges, values))
+        return Features(buckets.astype(np.int32))
 
 
 @dataclass
@@ -122,13 +124,12 @@ class Number(Amount):
             variance = np.average((numbers - self.mean) ** 2, weights=counts)
             self.spread = float(variance**0.5) if len(numbers) > 1 else 1.0
 
-    def encode(self, records: Records) -> Features:
-        column = records[self.column]
-        numbers = as_numbers(column).clip(self.low, self.high)
+    def encode_parsed(self, values: np.ndarray) -> Features:
+        numbers = values.clip(self.low, self.high)
         if self.scale == "log":
             scaled = np.sign(numbers) * np.log1p(np.abs(numbers))
         else:
             scaled = (numbers - self.mean) / self.spread
         missing = np.isnan(numbers)
         indices = np.where(missing, UNKNOWN, 1).astype(np.int32)
-        return Features(indices.take(column.codes), np.where(missing, 1, scaled)[column.codes])
+        return Features(indices, np.where(missing, 1, scaled))

@@ -23,8 +23,6 @@ def as_ids(values: pa.Array) -> pa.Array:
     "007" stays apart from "7", but "7.0" does not: one blank makes pandas hold and write
     integer ids as floats. A decimal comma becomes a point. A missing value is the empty text.
     """
-    if len(values) == 1 and _is_plain(values[0].as_py()):  # Serving one row at a time.
-        return values
     text = values.cast(pa.string())
     if pa.types.is_floating(values.type):
         whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 2.0**63))
@@ -38,10 +36,6 @@ def as_ids(values: pa.Array) -> pa.Array:
         text = pc.replace_substring_regex(text, r"^(-?\d+),(\d\d?)$", r"\1.\2")
     truth = pc.is_in(text, CAPITAL_TRUTHS)
     return pc.if_else(truth, pc.ascii_lower(text), text) if truth.true_count else text
-
-
-def _is_plain(value: object) -> bool:
-    return isinstance(value, str) and value.isascii() and value.isalnum() and value.islower()
 
 
 def _has_marks(text: pa.Array) -> bool:

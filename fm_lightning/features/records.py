@@ -57,8 +57,6 @@ class Records:
         return f"{self.table[SOURCE][row]} {self.table[LINE][row]}"
 
     def __getitem__(self, name: str) -> "Column":
-        if len(self) == 1 and not pa.types.is_dictionary((cell := self.table[name]).type):
-            return Column(name, cell.combine_chunks(), np.ones(1, int), np.zeros(1, int), self)
         cells = by_value(self.table[name])
         values, codes = cells.dictionary, cells.indices.to_numpy()
         counts = np.bincount(codes, minlength=len(values))

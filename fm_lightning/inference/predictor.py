@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 import pyarrow as pa
 
+from fm_lightning.batch import Rows
 from fm_lightning.data.reading import Sheet, Source
-from fm_lightning.errors import InputError, needs_extra
+from fm_lightning.errors import InputError, needs_extra, require
 from fm_lightning.features.records import Spelling
 from fm_lightning.inference.explaining import Explainer
 from fm_lightning.inference.recommending import Recommender
+from fm_lightning.inference.requests import encode_request, is_request
 from fm_lightning.inference.scoring import open_rows, outputs_of, read_chunks
 from fm_lightning.inference.writing import write_table
 from fm_lightning.models.base import Model
@@ -34,9 +36,9 @@ class Predictor:
     ) -> None:
         if model.constant is None:
             raise InputError("The model has not been trained yet.")
+        require(decimal in (None, ".", ","), "decimal", decimal, ". or ,")
         self.model, self.spelling = model, Spelling(decimal, date_format)
-        self.unknown: dict[str, float] = {}
-        """For each field, the share of its values that were unknown in the rows last scored."""
+        self._counts = np.zeros((len(model.encoder.fields), 2))
 
     @classmethod
     def load(
@@ -55,10 +57,19 @@ class Predictor:
         """The columns that rows must have. Their order, letter case and spaces do not matter."""
         return self.model.encoder.columns
 
+    @property
+    def unknown(self) -> dict[str, float]:
+        """For each field, the share of its values that were unknown in the rows last scored."""
+        shares = self._counts[:, 0] / self._counts[:, 1].clip(min=1)
+        return dict(zip(self.model.encoder.fields, shares.tolist(), strict=True))
+
     def predict(self, rows: Source) -> np.ndarray:
         """Each row's chance of a click or, for regression, its number."""
-        scored = self._score(open_rows(rows, self.columns), [])
-        return np.concatenate([np.zeros(0), *(table["score"].to_numpy() for table in scored)])
+        sheets, self._counts[:] = open_rows(rows, self.columns), 0
+        if is_request(sheets[0]):
+            return self._scores(encode_request(self.model.encoder, sheets[0], self.spelling))
+        scores = (table["score"].to_numpy() for table in self._tables(sheets, []))
+        return np.concatenate([np.zeros(0), *scores])
 
     def write_scores(
         self, rows: Source, output: str | os.PathLike[str], keep: str | Sequence[str] = ()
@@ -67,20 +78,18 @@ class Predictor:
         keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
         if "score" in keep:
             raise InputError("--keep cannot have 'score', which is the output's own column.")
-        sheets = open_rows(rows, self.columns, keep)
-        scored = counted(self._score(sheets, keep), "scoring")
+        sheets, self._counts[:] = open_rows(rows, self.columns, keep), 0
+        scored = counted(self._tables(sheets, keep), "scoring")
         return write_table(scored, [*keep, "score"], Path(output), sheets)
 
-    def _score(self, sheets: list[Sheet], keep: list[str]) -> Iterator[pa.Table]:
-        model, encoder = self.model, self.model.encoder
-        counts = np.zeros((len(encoder.fields), 2))
+    def _tables(self, sheets: list[Sheet], keep: list[str]) -> Iterator[pa.Table]:
         for records, kept in read_chunks(sheets, self.columns, keep, self.spelling):
-            rows = encoder.encode(records)
-            counts += encoder.count_unknown(rows)
-            scores = model.link.score(outputs_of(model, rows)).numpy()
+            scores = self._scores(self.model.encoder.encode(records))
             yield pa.table([*kept.columns, scores], [*keep, "score"])
-        shares = counts[:, 0] / counts[:, 1].clip(min=1)
-        self.unknown = dict(zip(encoder.fields, shares.tolist(), strict=True))
+
+    def _scores(self, rows: Rows) -> np.ndarray:
+        self._counts += self.model.encoder.count_unknown(rows)
+        return self.model.link.score(outputs_of(self.model, rows)).numpy()
 
     def recommend(
         self,

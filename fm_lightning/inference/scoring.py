@@ -12,7 +12,7 @@ from fm_lightning.batch import Rows
 from fm_lightning.data.criteo import headerless_layout
 from fm_lightning.data.loader import in_order
 from fm_lightning.data.reading import Sheet, Source, find_sheets, join, regrouped
-from fm_lightning.errors import InputError, require, suggest
+from fm_lightning.errors import InputError, suggest
 from fm_lightning.features.records import Records, Spelling, plain
 from fm_lightning.models.base import Model
 from fm_lightning.threads import one_ahead
@@ -28,8 +28,7 @@ def open_rows(source: Source, needed: Sequence[str], kept: Sequence[str] = ()) -
 
 
 def refuse_missing(title: str, names: Sequence[str], needed: Sequence[str]) -> None:
-    has = set(map(plain, names))
-    if missing := [name for name in needed if plain(name) not in has]:
+    if missing := [n for n in needed if n not in names and plain(n) not in map(plain, names)]:
         hint = suggest(missing[0], [name for name in names if name not in needed], list_them=False)
         problem = f"{title} has no column {missing[0]!r}. {hint}".strip()
         raise InputError(f"{problem}\nThe model needs: {', '.join(needed)}.")
@@ -39,7 +38,6 @@ def read_chunks(
     sheets: Sequence[Sheet], needed: Sequence[str], kept: Sequence[str], spelling: Spelling
 ) -> Iterator[tuple[Records, pa.Table]]:
     """The needed columns, ready to encode, and the kept ones just as they were."""
-    require(spelling.decimal in (None, ".", ","), "decimal", spelling.decimal, ". or ,")
     wanted = list(dict.fromkeys([*needed, *kept]))
     chunks = regrouped(chain.from_iterable(sheet.read(wanted) for sheet in sheets))
     for chunk in one_ahead(chunks) if sheets[0].files else chunks:
