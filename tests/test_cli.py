@@ -1,6 +1,7 @@
 import json
 import math
 import subprocess
+import re
 import sys
 from pathlib import Path
 
@@ -140,6 +141,13 @@ def test_tune_resumes_leaves_typed_options_alone_and_writes_a_config_that_is_no_
     cli("fit", *fm, "--trainer.max_epochs", 3)
     assert metrics("tuned")["val/bce"] <= metrics("fm_context")["val/bce"]
     assert f"Best val/bce: {metrics('tuned')['val/bce']:.4f}" in printed.out
+
+
+def test_tune_trains_no_settings_twice(cli, fm):
+    fixed = ["--model.learning_rate=0.05", "--model.l2_linear=0.001", "--model.l2_factors=0.001"]
+    printed = cli("tune", *fm, *fixed, "--trainer.max_epochs", 1, "--trials", 8).out
+    ranks = re.findall(r"rank (\d+)", printed)[1:]
+    assert len(ranks) == len(set(ranks)) == 7 - printed.count("as trial")
 
 
 def test_tune_keeps_validation_rows_out_of_a_bayesian_model(cli, movielens_root):

@@ -3,10 +3,13 @@
 import errno
 import json
 import os
+import re
+import resource
 import shlex
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import lightning as L
@@ -91,20 +94,30 @@ def test_after_a_signal_the_run_resumes_to_the_weights_of_an_unbroken_one(
     assert_same(weights(RUN), weights("runs/a/version_1"))
 
 
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
-def test_a_save_that_fails_is_an_error_and_leaves_the_earlier_checkpoints_whole(
-    cli, refusal, command, code, monkeypatch
-):
-    def fail(checkpoint, file):
-        file.write(b"half")
-        raise OSError(code, os.strerror(code))
+@contextmanager
+def no_file_over(size):
+    """The system then fails a write halfway, as it does on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    cli(*command, "--model", "FM")
+
+def test_a_save_that_fails_is_an_error_and_leaves_the_earlier_checkpoints_whole(
+    cli, refusal, command, monkeypatch
+):
+    def forbid(*_):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+
+    cli(*command, "--model", "FM", "--model.rank", 256)
     before = {path: path.read_bytes() for path in (RUN / "checkpoints").iterdir()}
-    monkeypatch.setattr(torch, "save", fail)
-    message = refusal(*command, "--ckpt_path", "last", "--trainer.max_epochs", 4, "--patience", 9)
-    assert os.strerror(code) in message
-    assert "checkpoints/" in message
+    more = [*command, "--ckpt_path", "last", "--trainer.max_epochs", 4, "--patience", 9]
+    with no_file_over(100_000):
+        assert re.search("File too large: .*checkpoints/", refusal(*more))
+    monkeypatch.setattr(torch, "save", forbid)  # A folder's mode would not stop a superuser.
+    assert re.search("Permission denied: .*checkpoints/", refusal(*more))
     assert {path: path.read_bytes() for path in (RUN / "checkpoints").iterdir()} == before
 
 

@@ -123,6 +123,7 @@ def test_a_checkpoint_from_python_works_under_the_command_line(cli, predict):
 def test_odd_column_names_work_and_kept_columns_come_back_as_typed(cli):
     names = {"user_id": 'the "user"', "item": "商品.id", "request": "no", "price": "a,b; drop"}
     frame = FRAME.rename(columns=names).assign(**{"007": ["1.50", " x ", "", "NA"] * 500})
+    frame["1e3"] = frame["007"]
     frame.to_csv("a.csv", index=False)
     options = ["--data", "Table", "--data.path", "a.csv", "--data.label", "clicked"]
     cli("fit", "--model", "FM", "--name", "a", "--trainer.max_epochs", 1, *options)

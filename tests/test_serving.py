@@ -103,6 +103,26 @@ def test_top_k_is_scoring_every_pair_and_sorting(kind, fields, monkeypatch):
     pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-5)
 
 
+def test_an_fm_with_an_interaction_of_its_own_is_not_ranked_as_a_plain_one():
+    class Contrary(FM):
+        def interact(self, lookup):
+            return -20 * lookup.pairs
+
+    predictor = trained(Contrary)
+    found = predictor.recommend(QUERIES, ITEMS, 3)
+    np.testing.assert_allclose(found.score, predictor.predict(found), atol=1e-6)
+
+
+def test_a_model_is_not_measured_or_trained_on_with_its_classes_swapped():
+    frame = FRAME.assign(clicked=FRAME.clicked.map({0: "stayed", 1: "left"}))
+    predictor = trained(FM, frame, positive="left")
+    swapped = Table(frame[::-1], "clicked", positive="stayed")
+    with pytest.raises(InputError, match="trained with 'left' as the click"):
+        trainer().test(predictor.model, swapped)
+    with pytest.raises(InputError, match="trained with 'left' as the click"):
+        trainer(max_epochs=1).fit(predictor.warm_start(), swapped)
+
+
 def test_recommending_at_its_edges():
     predictor = trained(FM)
     assert predictor.recommend(QUERIES, ITEMS, k=500)["rank"].tolist() == [*range(1, 21)] * 6

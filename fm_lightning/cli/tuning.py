@@ -85,11 +85,15 @@ class TuningCLI(ConfiguredCLI):
     ) -> None:
         """The first trial has the settings as given. Those of the others are drawn near them."""
         first: dict[str, Any] = next(
-            (each.user_attrs["settings"] for each in study.trials if each.user_attrs), {}
+            (each.user_attrs["settings"] for each in study.trials if "drawn" in each.user_attrs), {}
         )
         drawn = {
             name: _suggest(trial, name, options, first.get(name)) for name, options in space.items()
         }
+        if same := [each for each in study.trials if each.user_attrs.get("drawn") == drawn]:
+            study.tell(trial, state=self.optuna.trial.TrialState.PRUNED)
+            print(f"{number:5}{'':10}  as trial {same[0].user_attrs['number']}")
+            return
         seed_everything(self.settings.seed_everything, verbose=False)
         model, watcher = kind(**given | drawn), Watcher(trial, self.monitor)
         try:
@@ -101,9 +105,10 @@ class TuningCLI(ConfiguredCLI):
         settings = {
             k: v for k, v in (dict(model.hparams) | model.chosen).items() if k in model.search_space
         }
-        trial.set_user_attr("settings", settings)
         if not (watcher.pruned or watcher.validations):
             raise InputError("A trial ended before any validation. See the --trainer options.")
+        for name, value in {"number": number, "settings": settings, "drawn": drawn}.items():
+            trial.set_user_attr(name, value)
         if watcher.pruned:
             study.tell(trial, state=self.optuna.trial.TrialState.PRUNED)
         else:

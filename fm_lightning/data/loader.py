@@ -10,6 +10,8 @@ from fm_lightning.batch import Batch, Cursor, Rows
 BLOCK = 2**10
 WINDOW = 2**20
 EVALUATION_BATCH = 8192
+ROWS_IN_A_GROUP = 2**16
+"""The most that a model asks for at once, to take many steps in one call."""
 
 
 def in_order(rows: Rows, size: int = EVALUATION_BATCH) -> Iterable[Batch]:

@@ -83,6 +83,10 @@ class DataModule(LightningDataModule, ABC):
         """Whatever decides what `targets` gives."""
         return None
 
+    def class_names(self) -> tuple[str, str]:
+        """What the data calls a row with no click, and one with."""
+        return "0", "1"
+
     def part_title(self, part: int) -> str:
         return self.title
 

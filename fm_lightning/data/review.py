@@ -8,7 +8,7 @@ from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
 from fm_lightning.features.numbers import Amount
 from fm_lightning.features.parsing import as_ids, without_blanks
-from fm_lightning.features.records import Records
+from fm_lightning.features.records import Records, plain
 
 SUSPICIOUS_AUROC = 0.98
 MOST_ROWS = 10_000
@@ -23,6 +23,17 @@ def describe_fields(encoder: Encoder, sample: Records) -> str:
             f"{name:{width}}  {field.kind:12}{field.size:10,}{_missing(field, sample):9.1%}"
         )
     return "\n".join(lines)
+
+
+def describe_left_out(unique: list[str], headers: list[list[str]]) -> list[str]:
+    """Lines on the columns that got no field, given the column names of every file."""
+    lines = [f"Left out {name!r}: it is unique for each row." for name in unique]
+    first = set(map(plain, headers[0]))
+    if added := {name for names in headers for name in names if name and plain(name) not in first}:
+        lines.append(f"Left out what the first file lacks: {', '.join(sorted(added))}.")
+    if "" in headers[0]:
+        lines.append("Left out any column that has no name.")
+    return lines
 
 
 def _missing(field: Field, sample: Records) -> float:

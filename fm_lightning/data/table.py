@@ -13,16 +13,15 @@ import pyarrow.compute as pc
 from fm_lightning.data.labels import Classes, as_targets, as_weights
 from fm_lightning.data.module import DataModule, Task
 from fm_lightning.data.reading import Sheet, Source, find_sheets
-from fm_lightning.data.review import describe_fields, warn_of_leaks
+from fm_lightning.data.review import describe_fields, describe_left_out, warn_of_leaks
 from fm_lightning.data.splits import TEST, TRAIN, VAL, Split, group_keys
 from fm_lightning.errors import InputError, require
 from fm_lightning.features.categories import Cross
 from fm_lightning.features.encoder import MOST_FIELDS, Encoder
 from fm_lightning.features.field import Field
-from fm_lightning.features.inferring import infer_fields
+from fm_lightning.features.inferring import complete_fields
 from fm_lightning.features.kinds import Spec, from_spec, to_specs
 from fm_lightning.features.records import SOURCE, Records, Spelling, plain, position
-from fm_lightning.features.times import TimePart
 
 ROLES = {TRAIN: "", VAL: "validation ", TEST: "test "}
 
@@ -174,6 +173,9 @@ class Table(DataModule):
     def classes(self) -> Classes:
         return Classes.of((chunk[self.roles["label"]] for chunk in self.chunks), self.positive)
 
+    def class_names(self) -> tuple[str, str]:
+        return self.classes if self.task == "binary" else super().class_names()
+
     def target_settings(self) -> object:
         return self.roles, self.positive, self.negative_rate
 
@@ -197,21 +199,7 @@ class Table(DataModule):
     def choose_fields(self, sample: Records) -> dict[str, Field]:
         if len(self.candidates) > MOST_FIELDS:
             raise InputError(f"{self.title} has over {MOST_FIELDS:,} columns. Use --data.ignore.")
-        fields = dict(self.named)
-        for name in self.candidates:
-            own = {key: field for key, field in self.named.items() if field.columns == [name]}
-            # Parts of a time stand side by side, so naming one leaves the others as they were.
-            if any(
-                plain(key) == plain(name) or not isinstance(f, TimePart) for key, f in own.items()
-            ):
-                continue
-            inferred = infer_fields(sample[name])
-            if not inferred:
-                self.left_out.append(name)
-            for key, field in inferred.items():
-                taken = any(each.kind == field.kind for each in own.values())
-                if not (taken or (own and not isinstance(field, TimePart))):
-                    fields[key if key not in fields else f"{key}_"] = field
+        fields, self.left_out = complete_fields(self.named, self.candidates, sample)
         if not (fields := self._unless_ignored(fields)):
             raise InputError(f"{self.title} has no column to learn from.")
         # By name, so that the order of the file's columns makes no difference.
@@ -230,15 +218,9 @@ class Table(DataModule):
         labels = self._labels(self.sample)
         high = labels > np.median(labels) if self.task == "regression" else labels
         warn_of_leaks(self.encoder, self.sample, high)
-        lines = [describe_fields(self.encoder, self.sample)]
-        lines += [f"Left out {name!r}: it is unique for each row." for name in self.left_out]
-        first = set(map(plain, self.sheets[TRAIN][0].names))
-        later = {name for some in self.sheets.values() for each in some for name in each.names}
-        if added := sorted(name for name in later if name and plain(name) not in first):
-            lines.append(f"Left out what the first file lacks: {', '.join(added)}.")
-        if "" in self.sheets[TRAIN][0].names:
-            lines.append("Left out any column that has no name.")
-        return "\n".join(lines)
+        headers = [sheet.names for some in self.sheets.values() for sheet in some]
+        left_out = describe_left_out(self.left_out, headers)
+        return "\n".join([describe_fields(self.encoder, self.sample), *left_out])
 
     def settled_options(self) -> dict[str, Any]:
         return {"fields": to_specs(self.fields), "ignore": self.ignore + self.left_out}

@@ -10,8 +10,15 @@ from fm_lightning.features.categories import Categorical, List
 from fm_lightning.features.field import Field
 from fm_lightning.features.numbers import Bucketed
 from fm_lightning.features.parsing import Reading, as_ids, number_readings, without_blanks
-from fm_lightning.features.records import ITEM, Column
-from fm_lightning.features.times import Hour, Weekday, as_times, evident_format, time_readings
+from fm_lightning.features.records import ITEM, Column, Records, plain
+from fm_lightning.features.times import (
+    Hour,
+    TimePart,
+    Weekday,
+    as_times,
+    evident_format,
+    time_readings,
+)
 
 ID_NAME = re.compile(
     r"(?<!pa)(?<!b)id$|(^|_)(id|code|key|zip|zipcode|sku|user|item|product|customer|movie|ad"
@@ -31,6 +38,25 @@ MONEY_OR_PERCENT = r"^-?[$€£¥] ?-?\d[\d.,]*$|^-?\d[\d.,]* ?[$€£¥%]$"
 FEW = 64
 MOSTLY = 0.9
 """If this share of a column is numbers or times, then the rest is a mistake, and is reported."""
+
+
+def complete_fields(
+    named: dict[str, Field], columns: list[str], sample: Records
+) -> tuple[dict[str, Field], list[str]]:
+    """The named fields with those inferred for the other columns, and the columns that get none."""
+    fields, left_out = dict(named), []
+    for name in columns:
+        own = {key: field for key, field in named.items() if field.columns == [name]}
+        # Parts of a time stand side by side, so naming one leaves the others as they were.
+        if any(plain(key) == plain(name) or not isinstance(f, TimePart) for key, f in own.items()):
+            continue
+        if not (inferred := infer_fields(sample[name])):
+            left_out.append(name)
+        for key, field in inferred.items():
+            taken = any(each.kind == field.kind for each in own.values())
+            if not (taken or (own and not isinstance(field, TimePart))):
+                fields[key if key not in fields else f"{key}_"] = field
+    return fields, left_out
 
 
 def infer_fields(column: Column) -> dict[str, Field]:

@@ -39,16 +39,13 @@ def train(
         look_up(zero, len(share.starts), some, their, table, None, sums, totals, None)
 
         slopes = np.empty((3, stop - start), np.float32)
-        scale = float32((stop - start) / batch_size) / max(
-            weights[start:stop].sum(), float32(1e-38)
-        )
+        fullness = float32((stop - start) / batch_size)
+        scale = fullness / max(weights[start:stop].sum(), float32(1e-38))
         for row in range(stop - start):
             raw = outputs[start + row] = sums[0, row] + sums[1, row]
-            error = (float32(1) / (float32(1) + np.exp(-raw)) if logistic else raw) - labels[
-                start + row
-            ]
+            score = float32(1) / (float32(1) + np.exp(-raw)) if logistic else raw
             slopes[2, row] = weights[start + row] * scale
-            slopes[0, row] = slopes[1, row] = slopes[2, row] * error
+            slopes[0, row] = slopes[1, row] = slopes[2, row] * (score - labels[start + row])
         charged = update(zero, some, their, slopes, totals, None, table, adagrad, share)
         penalty += charged * batch_size
     return penalty / len(labels)

@@ -1,118 +1,49 @@
-"""What all models share: the Encoder, the table, evaluation, and the place in the data."""
+"""What all models share under a Trainer: starting, evaluation, and the place in the data."""
 
-import inspect
-import json
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable
 from copy import deepcopy
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import Any, ClassVar, Self
 
 import torch
-from lightning import LightningModule
 from torch import Tensor
 
 from fm_lightning.batch import Batch, Cursor
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.splits import TEST, VAL
-from fm_lightning.errors import InputError, require
-from fm_lightning.features.encoder import Encoder
+from fm_lightning.errors import InputError
 from fm_lightning.models import loop
-from fm_lightning.models.checkpoint import (
-    FORMAT,
-    KEY,
-    damage_reported,
-    our_part,
-    read_checkpoint,
-    refuse_if_too_large,
-    refuse_misfit,
-    subclasses,
-)
+from fm_lightning.models.checkpoint import KEY, damage_reported
+from fm_lightning.models.network import Backend, Network
 from fm_lightning.models.provenance import Provenance
 from fm_lightning.models.reporting import Reporter
 from fm_lightning.models.warming import old_rows
 from fm_lightning.nn.link import Link
-from fm_lightning.nn.table import EmbeddingTable, Lookup
 
-MOST_RANK = 512
-
-Backend = Literal["auto", "torch", "numba"]
 Space = dict[str, list[Any] | tuple[float, float]]
 """For each argument, its choices, or a range on a log scale."""
 
 
-class Model(LightningModule, ABC):
-    """The model: FM, DeepFM, FwFM, DCNv2 or BayesianFM.
-
-    raw output = bias + Σ w_i x_i + an interaction. A model has no weights until it meets its data
-    or a checkpoint. From then on it owns its Encoder, and any DataModule encodes rows with that.
-    """
+class Model(Network):
+    """The model: FM, DeepFM, FwFM, DCNv2 or BayesianFM."""
 
     search_space: ClassVar[Space]
-    needs_fields = False
-    """Whether `interact` reads each field's vector."""
-    has_deep_part = False
-    """Whether the interaction has a part that no pair of fields accounts for."""
     trains_on_validation = False
     default_epochs = 30
     validations_in_an_epoch = 1
     """The command line raises it for a large log, unless `val_check_interval` is set."""
 
-    encoder: Encoder
-    table: EmbeddingTable
-
     def __init__(self, rank: int, backend: Backend) -> None:
-        """`rank` is the table's."""
-        super().__init__()
-        require(0 <= rank <= MOST_RANK, "--model.rank", rank, f"from 0 to {MOST_RANK}")
-        require(backend in get_args(Backend), "--model.backend", backend, "auto, torch or numba")
-        self.rank, self.backend = int(rank), backend
-        self.link, self.reporter, self.cursor = Link(), Reporter(Link()), Cursor(seed=0)
-        self.constant: float | None = None
-        """The best output that knows nothing of a row. None before training."""
+        super().__init__(rank, backend)
+        self.reporter, self.cursor = Reporter(self.link), Cursor(seed=0)
         self.chosen: dict[str, float] = {}
         """The settings that were left to the model, as it chose them."""
         self.trained_on = Provenance()
         self.optimizer_state: dict[int, dict[str, Tensor]] = {}
         """That of the checkpoint, for a warm start."""
         self._resuming = self._warming = False
-
-    @abstractmethod
-    def interact(self, lookup: Lookup) -> Tensor:
-        """The part of the raw output beyond the linear one: (rows,)."""
-
-    @property
-    def is_plain_fm(self) -> bool:
-        """Whether the interaction is the FM's pairs and nothing else."""
-        return False
-
-    def build_layers(self, fields: int) -> None:
-        """Make any dense layers, given how many fields have vectors."""
-
-    def pair_strengths(self, fields: int) -> Tensor:
-        """How much each pair of fields counts. The diagonal is for the pairs within a list."""
-        return torch.ones(fields, fields)
-
-    def forward(self, batch: Batch) -> Tensor:
-        """Each row's logit on the true scale or, for regression, its prediction."""
-        lookup = self.table(batch)
-        return self.link.output(lookup.linear + self.interact(lookup))
-
-    def build(self, encoder: Encoder) -> None:
-        """Make new weights for the encoder's features."""
-        kind = EmbeddingTable
-        if self.backend != "torch":
-            from fm_lightning.kernels.table import KernelTable as kind  # noqa: N813
-        paired = len(encoder.fields) - encoder.linear_only
-        if self.needs_fields and not (paired and self.rank):
-            raise InputError(
-                f"{type(self).__name__} needs a rank above 0, and a field with vectors."
-            )
-        refuse_if_too_large(encoder.size, self.rank)
-        self.encoder = encoder
-        self.table = kind(encoder.sizes, self.rank, encoder.linear_only, self.needs_fields)
-        self.build_layers(paired)
 
     # Training
 
@@ -230,59 +161,24 @@ class Model(LightningModule, ABC):
     def on_test_epoch_end(self) -> None:
         self.reporter.report_held_out(self, "test")
 
-    # Checkpoints
+    # What a checkpoint holds for training to go on
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # NumPy's numbers would not load as data.
-        checkpoint["hyper_parameters"] = json.loads(
-            json.dumps(self.hparams, default=lambda each: each.tolist())
-        )
-        checkpoint[KEY] = {
-            "format": FORMAT,
-            "model": type(self).__name__,
-            "encoder": self.encoder.state,
-            "link": list(self.link),
-            "constant": self.constant,
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[KEY] |= {
             "chosen": self.chosen,
             "trained_on": list(self.trained_on),
             "cursor": [self.cursor.seed, self.cursor.epoch, self.cursor.row],
         }
 
-    @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *_: Any, **changes: Any) -> Self:
-        """On the CPU, as the checkpoint's own class. Lightning's would import what the file names.
-
-        Args:
-            changes: Arguments to give the model in place of the stored ones, if it takes them.
-        """
-        checkpoint = read_checkpoint(checkpoint_path)
-        name = checkpoint[KEY]["model"]
-        if name not in subclasses(cls):
-            raise InputError(
-                f"{checkpoint_path} holds a {name}, which is not a known {cls.__name__}."
-            )
-        kind = subclasses(cls)[name]
-        changes = {k: v for k, v in changes.items() if k in inspect.signature(kind).parameters}
-        with torch.random.fork_rng([]), damage_reported(checkpoint_path):
-            model = kind(**checkpoint["hyper_parameters"] | changes)
-            model.on_load_checkpoint(checkpoint)
-            model.load_state_dict(checkpoint["state_dict"])
-        return model
-
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = our_part(checkpoint)
+        super().on_load_checkpoint(checkpoint)
+        stored = checkpoint[KEY]
         with damage_reported("The checkpoint"):
-            encoder = Encoder.from_state(stored["encoder"])
-            with torch.device("meta"):  # No size in the file is believed before it is checked.
-                outline = type(self)(**self.hparams)
-                outline.build(encoder)
-            refuse_misfit(checkpoint, outline)
-            self.link = Link(bool(stored["link"][0]), *map(float, stored["link"][1:]))
-            self.constant, self.chosen = stored["constant"], dict(stored["chosen"])
+            self.chosen = dict(stored["chosen"])
             self.trained_on = Provenance(*map(int, stored["trained_on"]))
             self.cursor.seed, self.cursor.epoch, self.cursor.row = map(int, stored["cursor"])
             self.optimizer_state = checkpoint.get("optimizer_states", [{"state": {}}])[0]["state"]
-        self.build(encoder)
         self.reporter, self._warming = Reporter(self.link), False
         if self._trainer and self.trainer.state.fn == "fit" and "loops" in checkpoint:
             batches = self.cursor.row // (self.data.batch_size * self.cursor.group)

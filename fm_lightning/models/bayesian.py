@@ -10,8 +10,9 @@ from torch import Tensor
 from fm_lightning.batch import Batch, Cursor
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.errors import InputError, require, suggest
-from fm_lightning.models.base import MOST_RANK, Model, Space
+from fm_lightning.models.base import Model, Space
 from fm_lightning.models.checkpoint import KEY, damage_reported
+from fm_lightning.models.network import MOST_RANK
 from fm_lightning.nn.table import Lookup
 
 SWEEPS_IN_AN_EPOCH = 20
@@ -49,12 +50,8 @@ class BayesianFM(Model):
         require(sweeps >= 1, "--model.sweeps", sweeps, "at least 1")
         require(0 <= folded_rank <= MOST_RANK, "--model.folded_rank", folded_rank, "0 to 512")
         require(prior is None or 0 < prior < math.inf, "--model.prior", prior, "positive")
-        require(
-            all(a != b for a, b in (history or {}).items()),
-            "--model.history",
-            history,
-            "pairs of two fields",
-        )
+        paired = all(owner != other for owner, other in (history or {}).items())
+        require(paired, "--model.history", history, "pairs of two fields")
         super().__init__(folded_rank if rank else 0, "auto")
         self.save_hyperparameters()
         self.sample_rank, self.sweeps, self.history, self.prior = rank, sweeps, history or {}, prior
@@ -95,16 +92,16 @@ class BayesianFM(Model):
 
         if self.encoder.linear_only:
             raise InputError("BayesianFM takes no `linear_only` field. Its priors see to that.")
+        history = [(self._field(a, owner=True), self._field(b)) for a, b in self.history.items()]
         if self.prior is None and "prior" not in self.chosen:
             self.chosen = {"prior": self._choose_prior(encoded)}
             self.print(f"\nChosen on the validation rows: prior {self.chosen['prior']:g}.")
+        if self.graded and encoded.parts[0].grades is None:
+            self.print("--model.graded cannot take effect: these labels were not cut from grades.")
         self._sampler = Sampler(
             encoded.parts[: 1 + self.trains_on_validation],
             self.encoder.sizes,
-            [
-                (self._field(owner, True), self._field(other))
-                for owner, other in self.history.items()
-            ],
+            history,
             self.link,
             (self.sample_rank, self.rank),
             self.prior or self.chosen["prior"],

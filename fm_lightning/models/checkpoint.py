@@ -1,7 +1,6 @@
 """Reading a checkpoint: as data only, and with a message when it is not one of ours."""
 
 import inspect
-import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,20 +81,6 @@ def refuse_misfit(checkpoint: dict[str, Any], model: LightningModule) -> None:
                 if tensor.shape != (() if key == "step" else shapes[at]):
                     raise ValueError("the optimizer's state does not fit the weights")
                 state[key] = tensor.contiguous()
-
-
-def refuse_if_too_large(features: int, rank: int) -> None:
-    """Before anything is allocated. Adagrad doubles the table, and a feature has 8 bytes more."""
-    needed = features * 8 * (rank + 2)
-    memory = (
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else needed
-    )
-    if needed > memory:
-        raise InputError(
-            f"A table of {features:,} features at rank {rank} needs {needed / 1e9:,.0f} GB, and "
-            f"this machine has {memory / 1e9:,.0f}. Hash the largest fields into fewer `buckets`, "
-            "raise their `min_count`, or lower --model.rank."
-        )
 
 
 def subclasses(base: type) -> dict[str, type]:

@@ -5,8 +5,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from fm_lightning.models.base import Backend, Space
+from fm_lightning.models.base import Space
 from fm_lightning.models.descent import MLP_SPACE, GradientModel
+from fm_lightning.models.network import Backend
 from fm_lightning.nn.table import Lookup
 
 

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from fm_lightning.batch import Batch
 from fm_lightning.data.encoded import Encoded
+from fm_lightning.data.loader import ROWS_IN_A_GROUP
 from fm_lightning.data.splits import TRAIN
 from fm_lightning.errors import InputError, require
 from fm_lightning.models import loop, replicas
-from fm_lightning.models.base import Backend, Model, Space
+from fm_lightning.models.base import Model, Space
+from fm_lightning.models.network import Backend
 from fm_lightning.nn.mlp import MLP
 from fm_lightning.nn.optimizer import AdagradAdam
 
-ROWS_IN_A_GROUP = 2**16
 MLP_SPACE: Space = {"dropout": [0.0, 0.1, 0.3, 0.5], "dense_learning_rate": (2e-4, 1e-2)}
 
 
@@ -121,10 +122,8 @@ class GradientModel(Model):
     def on_train_start(self) -> None:
         """Now, since a restored optimizer has the rates of its checkpoint."""
         table, dense = self.trainer.optimizers[0].param_groups
-        table["lr"], dense["lr"] = (
-            (self.chosen | self.given)["learning_rate"],
-            self.dense_learning_rate,
-        )
+        table["lr"] = (self.chosen | self.given)["learning_rate"]
+        dense["lr"] = self.dense_learning_rate
 
     def learn(self, batch: Batch) -> tuple[Tensor | None, Tensor, Tensor]:
         """The loss to descend on, the raw outputs, and the loss's L2 part."""

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from fm_lightning.models.base import Backend
 from fm_lightning.models.descent import GradientModel
+from fm_lightning.models.network import Backend
 from fm_lightning.nn.interactions import WeightedPairs
 from fm_lightning.nn.table import Lookup
 

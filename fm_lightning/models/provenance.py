@@ -24,15 +24,16 @@ class Provenance(NamedTuple):
     rows: int = 0
     """A checksum of the training rows as they were encoded."""
     batch_size: int = 0
+    classes: int = 0
+    """A checksum of what the labels were called."""
 
     @classmethod
     def of(cls, data: DataModule, encoder: Encoder, with_validation: bool) -> Self:
         trains = data.parts <= (VAL if with_validation else TRAIN)
         end = len(trains) - int(trains[::-1].argmax())
         split = zlib.crc32(trains[:end].data)
-        return cls(
-            _head(data, encoder), end, split, data.encoded(encoder).checksum, data.batch_size
-        )
+        rows, classes = data.encoded(encoder).checksum, _checksum(*data.class_names())
+        return cls(_head(data, encoder), end, split, rows, data.batch_size, classes)
 
     def refuse_resuming(self, now: "Provenance") -> None:
         if (self.rows, self.batch_size) != (now.rows, now.batch_size):
@@ -43,7 +44,16 @@ class Provenance(NamedTuple):
             )
 
     def refuse_measuring(self, data: DataModule, encoder: Encoder, part: int) -> None:
-        """If these are the rows that trained, under a split that holds some of them out."""
+        """If these are the rows that trained, under a split that holds some of them out.
+
+        Or if what was a click in training now is none.
+        """
+        negative, positive = data.class_names()
+        if self.classes == _checksum(positive, negative):
+            raise InputError(
+                f"The model was trained with {negative!r} as the click, and here that is "
+                f"{positive!r}. Set --data.positive."
+            )
         earlier = data.parts[: self.end]
         if self.head != _head(data, encoder) or part not in earlier:
             return
@@ -63,6 +73,8 @@ def _head(data: DataModule, encoder: Encoder) -> int:
     first = data.chunks[0].select(encoder.columns, data.title)
     first = first.take(np.arange(min(HEAD_ROWS, len(first))))
     columns = (first[name] for name in encoder.columns)
-    return zlib.crc32(
-        repr([as_ids(each.values).take(each.codes).to_pylist() for each in columns]).encode()
-    )
+    return _checksum(*(as_ids(each.values).take(each.codes).to_pylist() for each in columns))
+
+
+def _checksum(*parts: object) -> int:
+    return zlib.crc32(repr(list(parts)).encode())

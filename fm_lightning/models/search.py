@@ -7,7 +7,7 @@ import torch
 
 from fm_lightning.batch import Cursor
 from fm_lightning.data.encoded import Encoded
-from fm_lightning.data.loader import EVALUATION_BATCH, Loader, in_order
+from fm_lightning.data.loader import EVALUATION_BATCH, ROWS_IN_A_GROUP, Loader, in_order
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.kernels.table import KernelTable
 from fm_lightning.nn.link import Link
@@ -95,7 +95,7 @@ def _trial(
     table.set_frequencies(encoded.frequencies)
     table.start_from(encoded.raw_constant(link.regression))
     squares = [torch.zeros_like(each) for each in table.parameters()]
-    group, losses = max(1, 2**16 // batch_size), [math.inf]
+    group, losses = max(1, ROWS_IN_A_GROUP // batch_size), [math.inf]
     for epoch in range(longest):
         loader = Loader(train, batch_size, Cursor(0, epoch, group=group))
         for batch in islice(loader, MOST_TRIAL_ROWS // loader.stride + 1):
