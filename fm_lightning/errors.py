@@ -1,8 +1,10 @@
 """The exceptions that stand for a user's mistake, and help in wording them."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from numbers import Integral
 
 
 class InputError(ValueError):
@@ -33,6 +35,12 @@ def suggest(word: str, known: Iterable[str], list_them: bool = True) -> str:
     if not (list_them and known):
         return ""
     return f"There are: {', '.join(known[:12])}{', ...' if len(known) > 12 else '.'}"
+
+
+def require_whole(value: object, option: str, least: int, most: float = math.inf) -> None:
+    within = f"from {least} to {most}" if most < math.inf else f"at least {least}"
+    require(isinstance(value, Integral), option, value, "a whole number")
+    require(least <= value <= most, option, value, within)  # type: ignore[operator]
 
 
 def require(condition: bool, option: str, value: object, expected: str) -> None:

@@ -124,6 +124,35 @@ def test_it_finds_planted_pairs_and_is_calibrated():
     np.testing.assert_allclose(tenths.score, tenths.clicked, atol=0.05)
 
 
+@pytest.mark.searches
+def test_on_a_small_table_the_prior_rises_only_if_pairs_matter():
+    rng = np.random.default_rng(0)
+    ids = rng.integers(0, 20, (3, 3000))
+    vectors = np.stack([rng.normal(0, 0.8, (20, 3))[each] for each in ids])
+    pairs = (vectors.sum(0) ** 2 - (vectors**2).sum(0)).sum(1) / 2
+    priors = []
+    for logit in (pairs, vectors.sum((0, 2))):
+        frame = pd.DataFrame(ids.T).assign(y=rng.logistic(logit) > 0)
+        priors.append(fit(BayesianFM, Table(frame, "y"), sweeps=1)[0].chosen["prior"])
+    assert priors[0] > 0.02 > priors[1]
+
+
+def test_only_the_ratios_of_row_weights_count():
+    def scores(unit):
+        data = Table(clicks().assign(w=unit * np.array([1, 2] * 1000)), "clicked", weight="w")
+        return Predictor(fit(BayesianFM, data, epochs=1, prior=0.1)[0]).predict(clicks())
+
+    np.testing.assert_array_equal(scores(1), scores(2**-12))
+
+
+def test_on_a_down_sampled_log_its_scores_are_on_the_true_scale():
+    full = clicks(40_000)
+    full.loc[full.index % 4 > 0, "clicked"] = 0
+    kept = full[(full.clicked == 1) | (np.random.default_rng(0).random(len(full)) < 0.1)]
+    model, _ = fit(BayesianFM, Table(kept, "clicked", negative_rate=0.1), prior=0.01)
+    assert Predictor(model).predict(full).mean() == pytest.approx(full.clicked.mean(), rel=0.1)
+
+
 def test_rows_that_it_trained_on_are_never_shown_as_held_out(movielens_root):
     model, fitter = fit(BayesianFM, data := MovieLens(movielens_root), epochs=1)
     assert not any(name.startswith("val/") for name in fitter.callback_metrics)

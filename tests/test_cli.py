@@ -1,7 +1,7 @@
 import json
 import math
-import subprocess
 import re
+import subprocess
 import sys
 from pathlib import Path
 

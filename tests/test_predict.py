@@ -73,7 +73,8 @@ ODD_COLUMNS = [
     [107.0, 1.5, np.nan, np.inf, -0.0, 1e20],
     np.array([107, 0.1], np.float32),
     pd.array([107, None], "Int64"),
-    pd.Categorical(["107", None]),
+    pd.Categorical([2**53 + 1, None]),
+    pd.array([2**53 + 1, None], "int64[pyarrow]"),
     [True, False],
     [107, "é3", None],
     [2**70, 107],
@@ -89,6 +90,8 @@ def test_a_few_rows_are_encoded_as_they_are_in_a_large_table():
     cases = [(encoder, FRAME[: len(odd)].assign(item=odd)) for odd in ODD_COLUMNS]
     cases += [(encoder, FRAME[: len(odd)].assign(price=odd)) for odd in ODD_COLUMNS[1:7]]
     cases += [(numeric, pd.DataFrame({"item": odd, "price": 2.5})) for odd in ODD_COLUMNS]
+    alone = Table(frame[["item", "clicked"]], "clicked").encoder
+    cases += [(alone, pd.DataFrame({"item": odd})) for odd in ODD_COLUMNS]
     for each, rows in cases:
         for some in (rows, *(rows[at : at + 1] for at in range(len(rows)))):
             (sheet,) = find_sheets(some, each.columns)

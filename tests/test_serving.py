@@ -11,7 +11,7 @@ import torch
 from samples import CONFIGS, DESCENDING, EVERY_KIND, MODELS, clicks, fit, small, trainer
 from scipy.special import logit
 
-from fm_lightning import FM, InputError, Predictor, Table
+from fm_lightning import FM, BayesianFM, InputError, Predictor, Table
 from fm_lightning.data.criteo import COLUMNS
 from fm_lightning.data.generated import write_click_log
 
@@ -22,7 +22,7 @@ ITEMS = FRAME.drop_duplicates("item")[["request", "item", "price", "tags"]]
 
 
 def trained(kind, frame=FRAME, label="clicked", **options):
-    gentle = {"l2_factors": 1e-4} if kind in DESCENDING else {"prior": 1.0}
+    gentle = {"l2_factors": 1e-4} if kind is not BayesianFM else {"prior": 1.0}
     return Predictor(fit(kind, Table(frame, label, batch_size=256, **options), **gentle)[0])
 
 

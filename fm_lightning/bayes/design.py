@@ -45,6 +45,8 @@ class Design:
             )
 
         self.labels, self.weights, self.grades = map(joined, ("labels", "weights", "grades"))
+        # Only their ratios count, as for the other models. Tiny ones would leave only the prior.
+        self.weights /= self.weights[self.weights > 0].mean()
         self.total_weight = self.weights.sum(dtype=float)
         offsets = np.cumsum([0, *sizes])
         fields = list(_fields(some_rows, offsets[-1]))

@@ -70,7 +70,7 @@ class Sampler:
     def build_on(self, earlier: list[Tensor]) -> None:
         """Learn only what an earlier FM, given as bias, weights and factors, gets wrong."""
         self.earlier = earlier
-        table = EmbeddingTable(self.chains[0].design.sizes, earlier[2].shape[1]).eval()
+        table = EmbeddingTable(self.chains[0].design.sizes, earlier[2].shape[1]).float().eval()
         table.load_state_dict(dict(zip(table.state_dict(), earlier, strict=True)))
         lookups = (table(batch) for rows in self.rows for batch in in_order(rows))
         outputs = torch.cat([each.linear + each.pairs for each in lookups]).numpy()
@@ -89,6 +89,7 @@ class Sampler:
     def state(self) -> dict[str, Any]:
         return {
             "sweeps": self.sweeps,
+            "rows": sum(map(len, self.rows)),
             "parameters": torch.from_numpy(np.stack([each.parameters for each in self.chains])),
             "biases": [float(each.bias) for each in self.chains],
             "earlier": self.earlier,
@@ -96,6 +97,8 @@ class Sampler:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
+        if state["rows"] != sum(map(len, self.rows)):
+            raise InputError("The checkpoint cannot be resumed with another train_on_validation.")
         if state["parameters"].shape != (len(self.chains), *self.chains[0].parameters.shape):
             raise InputError("The checkpoint cannot be resumed with another rank or history.")
         for chain, *own in zip(self.chains, state["parameters"], state["biases"], strict=True):

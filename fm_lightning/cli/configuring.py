@@ -1,12 +1,9 @@
 """From options to a model, its data, and a Trainer with a folder for the run."""
 
-import json
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import yaml
 from jsonargparse import Namespace
 from lightning import Trainer
 from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
@@ -28,15 +25,6 @@ from fm_lightning.nn.link import Link
 
 CONFIG_FORMAT = 1
 ROWS_BETWEEN_VALIDATIONS, MOST_VALIDATIONS = 250_000, 8
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes a name such as 1e3, which PyYAML takes for text and jsonargparse for a number."""
-
-
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_.]*[eE][-+]?\d+$"), list("-+0123456789")
-)
 
 
 class ConfiguredCLI(OptionsCLI):
@@ -138,8 +126,7 @@ class ConfiguredCLI(OptionsCLI):
         return settings
 
     def as_yaml(self, settings: Namespace) -> str:
-        plain = json.loads(self._parser(self.command).dump(settings, "json", skip_unset=False))
-        text = yaml.dump(plain, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+        text = self._parser(self.command).dump(settings, skip_unset=False)
         return f"# fm-lightning run config, format {CONFIG_FORMAT}\n{text}"
 
     @rank_zero_only

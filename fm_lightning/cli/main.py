@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -61,6 +62,9 @@ def _plain_messages() -> Iterator[None]:
     ours.addHandler(handler)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    # TensorBoard's thread would print a full disk's traceback. It passes the error on as well.
+    hook = threading.excepthook
+    threading.excepthook = lambda died: isinstance(died.exc_value, OSError) or hook(died)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: ours.warning("warning: %s", message)
@@ -70,3 +74,4 @@ def _plain_messages() -> Iterator[None]:
             yield
     finally:
         ours.removeHandler(handler)
+        threading.excepthook = hook

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from fm_lightning.cli.parser import Parser, choices, with_names_as_text
 from fm_lightning.cli.runs import Run, find_checkpoint
 from fm_lightning.data.module import DataModule
-from fm_lightning.errors import InputError
+from fm_lightning.errors import InputError, require_whole
 from fm_lightning.models.base import Model
 from fm_lightning.models.checkpoint import KEY, read_checkpoint, subclasses
 
@@ -90,6 +90,11 @@ class OptionsCLI(LightningCLI):
         settings = self.settings
         if not settings.data:
             raise InputError(f"Give --config FILE, or --data: {choices('data')}.")
+        if not isinstance(settings.seed_everything, bool):
+            require_whole(settings.seed_everything, "--seed_everything", 0, 2**32 - 1)
+        require_whole(
+            settings.trainer.accumulate_grad_batches, "--trainer.accumulate_grad_batches", 1
+        )
         settings.name = settings.name or self._default_name()
         given = settings.ckpt_path or (None if self.command == "fit" else "best")
         if given:

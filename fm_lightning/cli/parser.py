@@ -5,9 +5,11 @@ import json
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches
+from functools import partial
 from typing import Any, NoReturn
 
 import yaml
+from jsonargparse import set_dumper
 from lightning.pytorch.cli import LightningArgumentParser
 
 from fm_lightning.data.module import DataModule
@@ -24,6 +26,16 @@ TYPES = {
     "str": "text",
     "collections.abc.Sequence": "a list, such as [64, 64]",
 }
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes a name such as 1e3, which PyYAML takes for text and jsonargparse for a number."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_.]*[eE][-+]?\d+$"), list("-+0123456789")
+)
+set_dumper("yaml", partial(yaml.dump, Dumper=_Dumper, allow_unicode=True, sort_keys=False))
 
 
 class Parser(LightningArgumentParser):

@@ -1,5 +1,6 @@
 """Prepared data on disk: one folder for each data set, one entry for each result."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -49,7 +50,7 @@ class Cache:
             (self.folder / "about").write_text(f"{self.files[0].absolute()}\n", "utf-8")
             os.utime(self.folder)
         except OSError as error:
-            raise InputError(f"The cache cannot be written: {error}. Set {VARIABLE}.") from None
+            raise _unwritable(error) from None
         for folder in cached_folders():
             if os.path.exists(folder) and folder.stat().st_mtime < time.time() - KEPT_DAYS * 86400:  # noqa: PTH110
                 shutil.rmtree(folder, ignore_errors=True)
@@ -68,6 +69,8 @@ class Cache:
                 try:
                     build(partial)
                     partial.rename(folder)
+                except OSError as error:
+                    raise (_unwritable(error) if error.errno == errno.ENOSPC else error) from None
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
         return folder
@@ -76,6 +79,11 @@ class Cache:
         for path, stamp in zip(self.files, self.stamps, strict=True):
             if _stamp(path) != stamp:
                 raise InputError(f"{path} changed while it was being read.")
+
+
+def _unwritable(error: OSError) -> InputError:
+    reason = os.strerror(error.errno) if error.errno else error
+    return InputError(f"The cache in {cache_root()} cannot be written: {reason}. Set {VARIABLE}.")
 
 
 def _stamp(path: Path) -> tuple[object, ...]:

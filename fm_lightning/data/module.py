@@ -19,7 +19,7 @@ from fm_lightning.data.encoded import Encoded, open_encoded, save_encoded
 from fm_lightning.data.loader import EVALUATION_BATCH, Loader
 from fm_lightning.data.reading import in_chunks, join
 from fm_lightning.data.splits import TEST, TRAIN, VAL, Split
-from fm_lightning.errors import InputError, require
+from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
 from fm_lightning.features.kinds import to_specs
@@ -47,7 +47,7 @@ class DataModule(LightningDataModule, ABC):
 
     def __init__(self, batch_size: int, split: Split, split_by: str | None = None) -> None:
         super().__init__()
-        require(batch_size >= 1, "--data.batch_size", batch_size, "at least 1")
+        require_whole(batch_size, "--data.batch_size", 1)
         require(split in get_args(Split), "--data.split", split, "random, time, group or tail")
         if (split in ("time", "group")) != (split_by is not None):
             raise InputError(

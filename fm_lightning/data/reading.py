@@ -161,7 +161,7 @@ def _scalar(cells: pa.Array) -> pa.Array:
 def _from_pandas(series: Any) -> pa.Array:
     try:
         return pa.array(series, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # Mixed types, or integers beyond 64 bits.
+    except (pa.ArrowException, OverflowError, TypeError):  # Mixed types, or beyond 64 bits.
         return pa.array(
             series.astype(object).map(str, na_action="ignore"), pa.string(), from_pandas=True
         )

@@ -73,6 +73,7 @@ class Table(DataModule):
         require(0 < negative_rate <= 1, "--data.negative_rate", negative_rate, "above 0, up to 1")
         require(decimal in (None, ".", ","), "--data.decimal", decimal, ". or ,")
         require(task in get_args(Task), "--data.task", task, "binary or regression")
+        require(isinstance(fields, dict | None), "--data.fields", fields, "such as {age: bucketed}")
         if task == "regression" and (positive is not None or group_by or negative_rate < 1):
             raise InputError("--data.positive, negative_rate and group_by are only for clicks.")
         self.task = task

@@ -34,6 +34,8 @@ class Predictor:
     def __init__(
         self, model: Model, *, decimal: str | None = None, date_format: str | None = None
     ) -> None:
+        if not isinstance(model, Model):
+            raise InputError("Predictor takes a model. For a checkpoint, use Predictor.load(path).")
         if model.constant is None:
             raise InputError("The model has not been trained yet.")
         require(decimal in (None, ".", ","), "decimal", decimal, ". or ,")
@@ -60,36 +62,43 @@ class Predictor:
     @property
     def unknown(self) -> dict[str, float]:
         """For each field, the share of its values that were unknown in the rows last scored."""
-        shares = self._counts[:, 0] / self._counts[:, 1].clip(min=1)
+        unknown, values = self._counts.T
+        shares = unknown / values.clip(min=1)
         return dict(zip(self.model.encoder.fields, shares.tolist(), strict=True))
 
     def predict(self, rows: Source) -> np.ndarray:
         """Each row's chance of a click or, for regression, its number."""
-        sheets, self._counts[:] = open_rows(rows, self.columns), 0
+        sheets = open_rows(rows, self.columns)
         if is_request(sheets[0]):
-            return self._scores(encode_request(self.model.encoder, sheets[0], self.spelling))
-        scores = (table["score"].to_numpy() for table in self._tables(sheets, []))
-        return np.concatenate([np.zeros(0), *scores])
+            encoded = encode_request(self.model.encoder, sheets[0], self.spelling)
+            scores, self._counts = self._score(encoded)
+            return scores
+        tables = self._tables(sheets, [])
+        return np.concatenate([np.zeros(0), *(table["score"].to_numpy() for table in tables)])
 
     def write_scores(
         self, rows: Source, output: str | os.PathLike[str], keep: str | Sequence[str] = ()
     ) -> int:
         """Stream `keep` and `score` to a .csv or .parquet file. Return the rows' count."""
-        keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep))
+        keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep or ()))
         if "score" in keep:
             raise InputError("--keep cannot have 'score', which is the output's own column.")
-        sheets, self._counts[:] = open_rows(rows, self.columns, keep), 0
+        sheets = open_rows(rows, self.columns, keep)
         scored = counted(self._tables(sheets, keep), "scoring")
         return write_table(scored, [*keep, "score"], Path(output), sheets)
 
     def _tables(self, sheets: list[Sheet], keep: list[str]) -> Iterator[pa.Table]:
+        total = np.zeros(self._counts.shape)
         for records, kept in read_chunks(sheets, self.columns, keep, self.spelling):
-            scores = self._scores(self.model.encoder.encode(records))
+            scores, counts = self._score(self.model.encoder.encode(records))
+            total += counts
             yield pa.table([*kept.columns, scores], [*keep, "score"])
+        self._counts = total
 
-    def _scores(self, rows: Rows) -> np.ndarray:
-        self._counts += self.model.encoder.count_unknown(rows)
-        return self.model.link.score(outputs_of(self.model, rows)).numpy()
+    def _score(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """The scores, and each field's counts of unknown values and of all."""
+        scores = self.model.link.score(outputs_of(self.model, rows))
+        return scores.numpy(), np.array(self.model.encoder.count_unknown(rows))
 
     def recommend(
         self,

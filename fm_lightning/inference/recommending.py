@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fm_lightning.data.loader import in_order
 from fm_lightning.data.reading import Sheet, Source, find_sheets, join
-from fm_lightning.errors import InputError, require
+from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.inferring import names_an_id
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import Records, Spelling, by_value, plain, position
@@ -35,7 +35,7 @@ class Recommender:
         exclude: Source | None = None,
         exclude_on: Sequence[str] | None = None,
     ) -> None:
-        require(k >= 1, "--k", k, "at least 1")
+        require_whole(k, "--k", 1)
         self.model, self.spelling, self.k = model.eval(), spelling, k
         columns = model.encoder.columns
         self.queries, listed = find_sheets(queries, columns), find_sheets(items, columns, "items' ")

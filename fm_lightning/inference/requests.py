@@ -4,7 +4,9 @@ There, each call to pandas or Arrow costs more than its work. So columns that ho
 numbers are parsed together, and only the others take the way of a large table, one by one.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
+from math import isnan
 from typing import Any
 
 import numpy as np
@@ -18,59 +20,69 @@ from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import Spelling, position
 
 MOST_ROWS = 500
+TEXTS = ("object", "str", "string")
 
 
 def is_request(sheet: Sheet) -> bool:
-    frame: Any = sheet.source
-    return not sheet.files and 0 < len(frame) <= MOST_ROWS
+    return not sheet.files and 0 < _length(sheet) <= MOST_ROWS
 
 
 def encode_request(encoder: Encoder, sheet: Sheet, spelling: Spelling) -> Rows:
     """The same as `encoder.encode` gives for the sheet's records."""
-    cells = _cells(sheet.source)
     places = {name: position(sheet.names, name, sheet.title) for name in encoder.columns}
-    plain: dict[tuple[str, type], list[str]] = {}
+    cells = dict(zip(places, _cells(sheet.source, places.values()), strict=True))
+    plain: dict[tuple[str, type], dict[str, Field]] = {}
     for name, field in encoder.fields.items():
-        if field.reads and (kind := _plain_type(field, cells[places[field.column]])):
-            plain.setdefault((field.reads, kind), []).append(name)
+        if field.reads and (kind := _plain_type(field, cells[field.column])):
+            plain.setdefault((field.reads, kind), {})[name] = field
 
     encoded: dict[str, Features] = {}
-    for (reads, kind), names in plain.items():
-        some = cells[[places[encoder.fields[name].column] for name in names]]
-        parsed = some.astype(float) if reads == "numbers" else _ids(some, kind)
-        for name, values in zip(names, parsed, strict=True):
-            encoded[name] = encoder.fields[name].encode_parsed(values)
+    for (reads, kind), fields in plain.items():
+        flat = [cell for field in fields.values() for cell in cells[field.column]]
+        parsed = np.array(flat, float) if reads == "numbers" else _ids(flat, kind)
+        for (name, field), own in zip(fields.items(), parsed.reshape(len(fields), -1), strict=True):
+            encoded[name] = field.encode_parsed(own)
     if others := {name: field for name, field in encoder.fields.items() if name not in encoded}:
         columns = list(dict.fromkeys(name for field in others.values() for name in field.columns))
         records = replace(join(list(sheet.read(columns))), spelling=spelling)
         encoded |= {name: field.encode(records) for name, field in others.items()}
-    return encoder.assemble([encoded[name] for name in encoder.fields], cells.shape[1])
+    return encoder.assemble([encoded[name] for name in encoder.fields], _length(sheet))
 
 
-def _cells(frame: Any) -> np.ndarray:
-    """(columns, rows) of Python's own values, with None for the missing ones."""
+def _length(sheet: Sheet) -> int:
+    frame: Any = sheet.source
+    return len(frame)
+
+
+def _cells(frame: Any, places: Iterable[int]) -> list[list[Any]]:
+    """Those columns as Python's own values, with None for the missing ones."""
     import pandas as pd
 
-    # Taking out a row is four times as fast, but where all are numbers it rounds ids to floats.
-    if len(frame) == 1 and (row := frame.iloc[0]).dtype.kind == "O":
-        own = (cell.item() if isinstance(cell, np.number) else cell for cell in row.tolist())
-        cells = np.fromiter(own, object)[:, None]
+    # Taking out a row is four times as fast, but rounds ids to floats unless it has text too.
+    if len(frame) == 1 and any(str(dtype) in TEXTS for dtype in set(frame.dtypes.tolist())):
+        row = frame.iloc[0].tolist()
+        columns = [[row[at].item() if isinstance(row[at], np.number) else row[at]] for at in places]
     else:
-        cells = frame.to_numpy(object, copy=True).T
-    cells[pd.isna(cells)] = None
-    return cells
+        series = [each for _, each in frame.items()]
+        columns = [series[at].tolist() for at in places]
+    return [
+        [
+            None if each is pd.NA or (type(each) is float and isnan(each)) else each
+            for each in column
+        ]
+        for column in columns
+    ]
 
 
-def _plain_type(field: Field, cells: np.ndarray) -> type | None:
+def _plain_type(field: Field, cells: list[Any]) -> type | None:
     """The one type of all cells that are not missing, if the field can take it as it is."""
     kinds = set(map(type, cells)) - {type(None)} or {int}
     takes = {float, int} if field.reads == "numbers" else {float, int, str}
     return kinds.pop() if len(kinds) == 1 and kinds <= takes else None
 
 
-def _ids(cells: np.ndarray, kind: type) -> np.ndarray:
-    flat = cells.ravel().tolist()
+def _ids(cells: list[Any], kind: type) -> np.ndarray:
     if kind is int:  # Which may have more than 63 bits.
-        flat = [None if cell is None else str(cell) for cell in flat]
-    values = pa.array(flat, pa.float64() if kind is float else pa.string())
-    return as_ids(values).to_numpy(zero_copy_only=False).reshape(cells.shape)
+        cells = [None if cell is None else str(cell) for cell in cells]
+    values = pa.array(cells, pa.float64() if kind is float else pa.string())
+    return as_ids(values).to_numpy(zero_copy_only=False)

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from fm_lightning.batch import Batch, Cursor
+from fm_lightning.batch import Batch, Cursor, Rows
 from fm_lightning.data.encoded import Encoded
-from fm_lightning.errors import InputError, require, suggest
+from fm_lightning.errors import InputError, require, require_whole, suggest
 from fm_lightning.models.base import Model, Space
 from fm_lightning.models.checkpoint import KEY, damage_reported
 from fm_lightning.models.network import MOST_RANK
@@ -46,15 +47,16 @@ class BayesianFM(Model):
         folded_rank: int = 48,
         train_on_validation: bool = True,
     ) -> None:
-        require(0 <= rank <= MOST_RANK, "--model.rank", rank, f"from 0 to {MOST_RANK}")
-        require(sweeps >= 1, "--model.sweeps", sweeps, "at least 1")
-        require(0 <= folded_rank <= MOST_RANK, "--model.folded_rank", folded_rank, "0 to 512")
+        require_whole(rank, "--model.rank", 0, MOST_RANK)
+        require_whole(sweeps, "--model.sweeps", 1)
+        require_whole(folded_rank, "--model.folded_rank", 0, MOST_RANK)
         require(prior is None or 0 < prior < math.inf, "--model.prior", prior, "positive")
-        paired = all(owner != other for owner, other in (history or {}).items())
-        require(paired, "--model.history", history, "pairs of two fields")
+        pairs = history or {}
+        paired = isinstance(pairs, dict) and all(owner != other for owner, other in pairs.items())
+        require(paired, "--model.history", history, "pairs of two fields, such as {user: movie}")
         super().__init__(folded_rank if rank else 0, "auto")
         self.save_hyperparameters()
-        self.sample_rank, self.sweeps, self.history, self.prior = rank, sweeps, history or {}, prior
+        self.sample_rank, self.sweeps, self.history, self.prior = rank, sweeps, pairs, prior
         self.graded, self.trains_on_validation = graded, train_on_validation
         self.default_epochs = math.ceil(sweeps / SWEEPS_IN_AN_EPOCH)
         self._stored: dict[str, Any] = {}
@@ -89,17 +91,18 @@ class BayesianFM(Model):
 
     def start(self, encoded: Encoded, fresh: bool) -> None:
         from fm_lightning.bayes.sampler import Sampler
+        from fm_lightning.models.priors import choose_prior
 
         if self.encoder.linear_only:
             raise InputError("BayesianFM takes no `linear_only` field. Its priors see to that.")
         history = [(self._field(a, owner=True), self._field(b)) for a, b in self.history.items()]
         if self.prior is None and "prior" not in self.chosen:
-            self.chosen = {"prior": self._choose_prior(encoded)}
+            self.chosen = {"prior": choose_prior(encoded, self.encoder, self.link)}
             self.print(f"\nChosen on the validation rows: prior {self.chosen['prior']:g}.")
         if self.graded and encoded.parts[0].grades is None:
             self.print("--model.graded cannot take effect: these labels were not cut from grades.")
         self._sampler = Sampler(
-            encoded.parts[: 1 + self.trains_on_validation],
+            self._rows(encoded),
             self.encoder.sizes,
             history,
             self.link,
@@ -112,20 +115,18 @@ class BayesianFM(Model):
             with damage_reported("The checkpoint"):
                 self._sampler.restore(self._stored)
         elif not fresh:
-            self._sampler.build_on([each.detach().clone() for each in self.table.parameters()])
+            self._sampler.build_on(
+                [each.detach().float().clone() for each in self.table.parameters()]
+            )
         self._stored = {}
 
-    def _choose_prior(self, encoded: Encoded) -> float:
-        """In proportion to the variance that the best penalty of a plain FM stands for.
-
-        Each pair of fields adds its samples' noise, so many fields, or few rows, hold it down.
-        """
-        from fm_lightning.models.search import choose_settings
-
-        found = choose_settings(encoded, self.encoder, self.link, 16, 1024, {}, effort=0.08)
-        variance = 1 / (2 * found["l2_factors"] * len(encoded.parts[0]))
-        most = min(1, (8 / len(self.encoder.fields)) ** 4, (len(encoded.parts[0]) / 40_000) ** 2)
-        return float(f"{max(1e-3, min(most, 15 * variance)):.2g}")
+    def _rows(self, encoded: Encoded) -> list[Rows]:
+        """Those that train. Held-out non-clicks lose the weight that undid any down-sampling."""
+        train, val, _ = encoded.parts
+        if val.weights is not None and val.labels is not None:
+            kept = torch.where(val.labels > 0, 1, self.data.negative_rate)
+            val = replace(val, weights=val.weights * kept.to(val.weights))
+        return [train, val] if self.trains_on_validation else [train]
 
     def _field(self, name: str, owner: bool = False) -> int:
         names = list(self.encoder.fields)

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fm_lightning.errors import require
+from fm_lightning.errors import require_whole
 from fm_lightning.models.base import Space
 from fm_lightning.models.descent import MLP_SPACE, GradientModel
 from fm_lightning.models.network import Backend
@@ -48,7 +48,7 @@ class DCNv2(GradientModel):
     ) -> None:
         super().__init__(rank, learning_rate, l2_linear, l2_factors, backend, dense_learning_rate)
         self.save_hyperparameters()
-        require(cross_layers >= 1, "--model.cross_layers", cross_layers, "at least 1")
+        require_whole(cross_layers, "--model.cross_layers", 1)
         self.cross_layers, self.hidden, self.dropout = cross_layers, hidden, dropout
 
     def build_layers(self, fields: int) -> None:

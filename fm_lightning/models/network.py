@@ -11,7 +11,7 @@ from lightning import LightningModule
 from torch import Tensor
 
 from fm_lightning.batch import Batch
-from fm_lightning.errors import InputError, require
+from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.models.checkpoint import (
     FORMAT,
@@ -48,7 +48,7 @@ class Network(LightningModule, ABC):
     def __init__(self, rank: int, backend: Backend) -> None:
         """`rank` is the table's."""
         super().__init__()
-        require(0 <= rank <= MOST_RANK, "--model.rank", rank, f"from 0 to {MOST_RANK}")
+        require_whole(rank, "--model.rank", 0, MOST_RANK)
         require(backend in get_args(Backend), "--model.backend", backend, "auto, torch or numba")
         self.rank, self.backend = int(rank), backend
         self.link = Link()

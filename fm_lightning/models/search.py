@@ -4,13 +4,15 @@ import math
 from itertools import islice
 
 import torch
+from torch import Tensor
 
-from fm_lightning.batch import Cursor
+from fm_lightning.batch import Batch, Cursor
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.loader import EVALUATION_BATCH, ROWS_IN_A_GROUP, Loader, in_order
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.kernels.table import KernelTable
 from fm_lightning.nn.link import Link
+from fm_lightning.nn.table import EmbeddingTable
 
 BUDGET = 1.5e8
 """Rows × slots that all trials together may train on. That is about two seconds on two cores."""
@@ -71,6 +73,12 @@ def choose_settings(
     return {name: best[name] for name in free}
 
 
+def held_out_loss(table: EmbeddingTable, link: Link, batch: Batch) -> Tensor:
+    """That of the table as a plain FM."""
+    lookup = table(batch)
+    return link.loss(lookup.linear + lookup.pairs + (0 if link.regression else link.offset), batch)
+
+
 def _rounded(value: float) -> float:
     return float(f"{value:.2g}")
 
@@ -102,10 +110,8 @@ def _trial(
             table.train_fm(batch, link, batch_size, squares, settings["learning_rate"])
         total = weight = 0.0
         for batch in islice(in_order(val), MOST_VALIDATION_ROWS // EVALUATION_BATCH):
-            lookup = table(batch)
             share = len(batch.labels) if batch.weights is None else batch.weights.sum().item()
-            raw = lookup.linear + lookup.pairs + (0 if link.regression else link.offset)
-            total, weight = total + link.loss(raw, batch).item() * share, weight + share
+            total, weight = total + held_out_loss(table, link, batch).item() * share, weight + share
         losses.append(total / weight if weight and math.isfinite(total) else math.inf)
         if min(losses[:-2], default=math.inf) <= min(losses[-2:]):
             break

@@ -1,7 +1,7 @@
 """A stack of ReLU layers whose dropout costs next to nothing, and resumes exactly."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise as neighbours
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from fm_lightning.errors import require
+from fm_lightning.errors import require, require_whole
 
 OFFSETS = 2**18
 
@@ -22,7 +22,9 @@ class MLP(nn.Module):
 
     def __init__(self, inputs: int, hidden: Sequence[int], dropout: float) -> None:
         super().__init__()
-        require(all(width > 0 for width in hidden), "--model.hidden", hidden, "positive widths")
+        require(isinstance(hidden, Iterable), "--model.hidden", hidden, "a list, such as [64, 64]")
+        for width in hidden:
+            require_whole(width, "A width in --model.hidden", 1)
         require(0 <= dropout < 1, "--model.dropout", dropout, "at least 0 and below 1")
         widths = [inputs, *hidden]
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in neighbours(widths))
