@@ -26,12 +26,18 @@ def as_original(frame):
     return frame.to_csv(sep="\t", header=False, index=False)
 
 
+def with_trailing_tabs(frame):
+    return as_original(frame.assign(nothing=""))
+
+
 def as_spreadsheet(frame):
     text = frame.rename(columns=lambda name: f"{name.swapcase()} ").to_csv(sep=";", index=False)
     return "\ufeffClicks;;\n\n" + text.replace("\n", "\r\n") + ";" * 39 + "\r\n  \r\n"
 
 
-@pytest.mark.parametrize("layout", [as_original, as_kaggle, as_tutorial, as_spreadsheet])
+@pytest.mark.parametrize(
+    "layout", [as_original, with_trailing_tabs, as_kaggle, as_tutorial, as_spreadsheet]
+)
 @pytest.mark.parametrize("name", ["log.txt", "log.txt.gz"])
 def test_every_layout_gives_the_same_batch(click_log, layout, name):
     content = layout(pd.read_csv(click_log, sep="\t", names=COLUMNS, dtype=str)).encode()

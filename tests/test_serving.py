@@ -11,7 +11,7 @@ import torch
 from samples import CONFIGS, DESCENDING, EVERY_KIND, MODELS, clicks, fit, small, trainer
 from scipy.special import logit
 
-from fm_lightning import FM, BayesianFM, InputError, Predictor, Table
+from fm_lightning import FM, BayesianFM, DeepFM, InputError, Predictor, Table
 from fm_lightning.data.criteo import COLUMNS
 from fm_lightning.data.generated import write_click_log
 
@@ -121,6 +121,19 @@ def test_a_model_is_not_measured_or_trained_on_with_its_classes_swapped():
         trainer().test(predictor.model, swapped)
     with pytest.raises(InputError, match="trained with 'left' as the click"):
         trainer(max_epochs=1).fit(predictor.warm_start(), swapped)
+
+
+@pytest.mark.parametrize("kind", [FM, DeepFM])
+def test_a_query_is_read_with_its_whole_column_and_blamed_by_its_own_place(kind, monkeypatch):
+    monkeypatch.setattr("fm_lightning.inference.recommending.PAIRS_AT_A_TIME", 15)
+    predictor, queries = trained(kind), QUERIES[:2]
+    clear, day_first = (
+        predictor.recommend(queries.assign(**{"seen at": dates}), ITEMS).score
+        for dates in (["2024-03-01", "2024-03-15"], ["01/03/2024", "15/03/2024"])
+    )
+    np.testing.assert_array_equal(clear, day_first)
+    with pytest.raises(InputError, match="The DataFrame, row 1: column 'seen at'"):
+        predictor.recommend(queries.assign(**{"seen at": ["2024-03-01", "soon"]}), ITEMS)
 
 
 def test_recommending_at_its_edges():

@@ -86,7 +86,7 @@ class Criteo(DataModule):
     def read(self) -> Iterator[Records]:
         layout = find_header(self.path, COLUMNS)
         if not _has_header(layout):
-            layout = Layout(layout.separator, COLUMNS)
+            layout = Layout(layout.separator, [*COLUMNS, *_trailing(layout)])
         for part in refuse_cut_off(self.path, read_delimited(self.path, layout)):
             yield part.select(COLUMNS, self.path)
 
@@ -107,11 +107,17 @@ def _has_header(found: Layout) -> bool:
     return not set(map(plain, COLUMNS)).isdisjoint(map(plain, found.names))
 
 
+def _trailing(found: Layout) -> list[str]:
+    """A column with no name, if lines end in a separator."""
+    return [""] if found.names[len(COLUMNS) :] == [""] else []
+
+
 def headerless_layout(found: Layout, columns: Collection[str]) -> Layout | None:
     """For a model of Criteo's columns, a file in the original layout, with or without labels."""
     ours = set(columns) == set(COLUMNS[1:]) and not _has_header(found)
-    if ours and len(found.names) in (len(COLUMNS) - 1, len(COLUMNS)):
-        return Layout(found.separator, COLUMNS[-len(found.names) :])
+    cells = len(found.names) - len(_trailing(found))
+    if ours and cells in (len(COLUMNS) - 1, len(COLUMNS)):
+        return Layout(found.separator, [*COLUMNS[-cells:], *_trailing(found)])
     return None
 
 

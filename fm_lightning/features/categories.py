@@ -104,8 +104,8 @@ class List(Categorical):
         found = self.encode_parsed(items.to_numpy(zero_copy_only=False)).indices
         cells, found = np.divmod(np.unique(cells * self.size + found), self.size)
         lengths = np.bincount(cells)
-        starts, lengths = (lengths.cumsum() - lengths)[column.codes], lengths[column.codes]
-        return Features(found.astype(np.int32), lengths**-0.5, starts, lengths)
+        starts = lengths.cumsum() - lengths
+        return Features(found.astype(np.int32), lengths**-0.5, starts, lengths).take(column.codes)
 
     def _split(self, column: Column) -> tuple[pa.Array, np.ndarray]:
         """The items of all distinct cells, and how many each has. Blank items do not count."""

@@ -35,10 +35,9 @@ class Features(NamedTuple):
     lengths: np.ndarray | None = None
     """For a list: how many items each row has, at least one."""
 
-    def take(self, codes: np.ndarray) -> "Features":
-        """From those of a column's distinct values to those of its rows."""
-        values = None if self.values is None else self.values.take(codes)
-        return Features(self.indices.take(codes), values)
+    def take(self, rows: np.ndarray) -> "Features":
+        indices = self.indices.take(rows) if self.starts is None else self.indices
+        return Features(indices, *(part if part is None else part.take(rows) for part in self[1:]))
 
 
 @dataclass

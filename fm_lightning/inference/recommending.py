@@ -1,19 +1,21 @@
 """The best items for each query."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
+from fm_lightning.batch import Rows
 from fm_lightning.data.loader import in_order
 from fm_lightning.data.reading import Sheet, Source, find_sheets, join
 from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.inferring import names_an_id
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import Records, Spelling, by_value, plain, position
+from fm_lightning.inference.pairing import Side, encode_pairs
 from fm_lightning.inference.scoring import outputs_of, read_chunks, refuse_missing
 from fm_lightning.models.base import Model
 
@@ -54,9 +56,10 @@ class Recommender:
             raise InputError(
                 f"{listed[0].title} has none of the model's columns: {', '.join(columns)}."
             )
-        self.items, self.items_as_given = self._whole(listed, self.item_columns, item_names)
+        records, self.items_as_given = self._whole(listed, self.item_columns, item_names)
         if not len(self.items_as_given):
             raise InputError(f"{listed[0].title} has no items.")
+        self.items = Side.of(model.encoder, records)
         self.sheets = [*self.queries, *listed]
         self.past = None
         if exclude is not None:
@@ -92,57 +95,40 @@ class Recommender:
         return max(sizes, key=sizes.__getitem__)
 
     def tables(self) -> Iterator[pa.Table]:
-        count, parts = len(self.items), None
-        for queries, as_given in read_chunks(
-            self.queries, self.query_columns, self.query_names, self.spelling
-        ):
-            if self._splits():
-                parts = parts or self._side(
-                    self._pairs(queries, np.zeros(1, int), np.arange(count)), self.item_columns
-                )
-                everyone = self._pairs(queries, np.arange(len(queries)), np.zeros(1, int))
-                own, vectors = self._side(everyone, self.query_columns)
-            step = max(1, (SCORES_AT_A_TIME if parts else PAIRS_AT_A_TIME) // count)
-            for start in range(0, len(queries), step):
-                rows = np.arange(start, min(start + step, len(queries)))
+        encoder, everything = self.model.encoder, np.arange(len(self.items_as_given))
+        chunks = read_chunks(self.queries, self.query_columns, self.query_names, self.spelling)
+        first, parts = np.zeros(1, int), None
+        for records, as_given in chunks:
+            queries, everyone = Side.of(encoder, records), np.arange(len(records))
+            pairs = partial(encode_pairs, encoder, queries, items=self.items)
+            if self._splits(queries):
+                parts = parts or self._part(pairs(first, places=everything), self.items)
+                own, vectors = self._part(pairs(everyone, places=first), queries)
+            step = max(1, (SCORES_AT_A_TIME if parts else PAIRS_AT_A_TIME) // len(everything))
+            for start in range(0, len(records), step):
+                rows = everyone[start : start + step]
                 if parts:
                     outputs = torch.addmm(parts[0], vectors[rows], parts[1].T)
                     outputs += (own[rows] - self.model.table.bias.item())[:, None]
                 else:
-                    outputs = self._every_pair(queries, rows)
+                    some = np.array_split(everything, len(everything) // PAIRS_AT_A_TIME + 1)
+                    scored = (outputs_of(self.model, pairs(rows, places=each)) for each in some)
+                    outputs = torch.cat([each.view(len(rows), -1) for each in scored], 1)
                 yield self._best(outputs, as_given[start : start + step], raw=bool(parts))
 
-    def _splits(self) -> bool:
+    def _splits(self, queries: Side) -> bool:
         """Whether a score is a query's part, plus an item's, plus the product of their vectors."""
-        sides = set(self.query_columns), set(self.item_columns)
-        fields = self.model.encoder.fields.values()
-        return self.model.is_plain_fm and all(
-            any(set(f.columns) <= s for s in sides) for f in fields
-        )
-
-    def _pairs(self, queries: Records, rows: np.ndarray, items: np.ndarray) -> Records:
-        """Each of those queries with each of those items. Errors name the side with more rows."""
-        first, second = (
-            queries.take(rows.repeat(len(items))),
-            self.items.take(np.tile(items, len(rows))),
-        )
-        placed, other = (first, second) if len(items) == 1 else (second, first)
-        table = placed.table
-        for name in other.names:
-            table = table.add_column(0, name, other.table[name])
-        return replace(placed, table=table)
+        one_sided = len(queries.features) + len(self.items.features)
+        return self.model.is_plain_fm and one_sided == len(self.model.encoder.fields)
 
     @torch.no_grad()
-    def _side(self, records: Records, columns: Collection[str]) -> tuple[Tensor, Tensor]:
-        """The raw outputs and the summed vectors of rows, with the other side's values at 0."""
+    def _part(self, pairs: Rows, side: Side) -> tuple[Tensor, Tensor]:
+        """The raw outputs and the summed vectors of pairs, with the other side's values at 0."""
         model, outputs, vectors = self.model, [], []
-        mine = torch.tensor([field.column in columns for field in model.encoder.fields.values()])
-        for batch in in_order(model.encoder.encode(records)):
-            values = (
-                mine.repeat_interleave(torch.tensor(batch.bounds).diff())
-                .float()
-                .expand(batch.indices.shape)
-            )
+        mine = torch.tensor([name in side.features for name in model.encoder.fields]).float()
+        for batch in in_order(pairs):
+            values = mine.repeat_interleave(torch.tensor(batch.bounds).diff())
+            values = values.expand(batch.indices.shape)
             values = values if batch.values is None else values * batch.values
             batch = batch._replace(values=values).to(model.device)
             lookup, factors = model.table(batch), model.table.factors[batch.indices]
@@ -150,15 +136,10 @@ class Recommender:
             vectors.append((factors.cpu() * values[:, :, None]).sum(1))
         return torch.cat(outputs), torch.cat(vectors)
 
-    def _every_pair(self, queries: Records, rows: np.ndarray) -> Tensor:
-        some = np.array_split(np.arange(len(self.items)), len(self.items) // PAIRS_AT_A_TIME + 1)
-        encoded = (self.model.encoder.encode(self._pairs(queries, rows, items)) for items in some)
-        return torch.cat([outputs_of(self.model, each).view(len(rows), -1) for each in encoded], 1)
-
     def _best(self, outputs: Tensor, queries: pa.Table, raw: bool) -> pa.Table:
         if self.past:
             outputs[self.past.pairs(queries)] = -torch.inf
-        best, items = outputs.topk(min(self.k, len(self.items)))
+        best, items = outputs.topk(min(self.k, outputs.shape[1]))
         row, rank = (best > -torch.inf).nonzero().T
         best = self.model.link.output(best[row, rank]) if raw else best[row, rank]
         sides = queries.take(row.numpy()), self.items_as_given.take(items[row, rank].numpy())
