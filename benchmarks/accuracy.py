@@ -56,15 +56,8 @@ def with_our_features(name, kind, settings, history="{}"):
 
 def tuned(*options):
     """With the settings that 30 trials of `tune` find."""
-    ours(
-        "watched",
-        "tune",
-        *options,
-        "--trainer.default_root_dir",
-        WORK / "runs",
-        "--output",
-        WORK / "tuned.yaml",
-    )
+    places = f"--trainer.default_root_dir={WORK}/runs", f"--output={WORK}/tuned.yaml"
+    ours("watched", "tune", *options, *places)
     return ours("measure", WORK, SEEDS, "--config", WORK / "tuned.yaml")
 
 
@@ -99,11 +92,5 @@ if __name__ == "__main__":
         report(f"MovieLens, {context}, split by time", "FM", ours, *measure, *chosen)
     header("Data", "Model", "Test RMSE", "MAE")
     options = f"--data.root={FOLDER}", "--data.task=regression", "--data.fold=1"
-    report(
-        "MovieLens, fold 1",
-        "bayesian_fm_context.yaml",
-        ours,
-        *measure,
-        *config("bayesian_fm_context"),
-        *options,
-    )
+    name = "bayesian_fm_context"
+    report("MovieLens, fold 1", f"{name}.yaml", ours, *measure, *config(name), *options)

@@ -130,14 +130,7 @@ def measure(work, seeds, *options):
     options = [*options, "--name", "run", "--trainer.default_root_dir", str(root)]
     for seed in range(int(seeds)):
         main(
-            [
-                "fit",
-                *options,
-                "--seed_everything",
-                str(seed),
-                "--trainer.callbacks",
-                f"{__name__}.Whole",
-            ]
+            ["fit", *options, f"--seed_everything={seed}", f"--trainer.callbacks={__name__}.Whole"]
         )
         figures = json.loads((root / f"run/version_{seed}/metrics.json").read_text())
         results.append(

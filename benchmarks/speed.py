@@ -19,8 +19,8 @@ REPEATS = 3
 LOG = WORK / "generated-1m.txt"
 TRAINING_ROWS = 720_000
 XLEARN_SETTINGS = [(0.02, 0.005), (0.03, 0.002), (0.03, 0.005), (0.03, 0.01), (0.05, 0.005)]
-CRITEO = ["--data", "Criteo", "--data.path", LOG, "--patience", "null"]
-TUNED = ["--model.learning_rate", 0.02, "--model.l2_linear", 1e-5, "--model.l2_factors", 1e-4]
+CRITEO = ["--data=Criteo", f"--data.path={LOG}", "--patience=null"]
+TUNED = ["--model.learning_rate=0.02", "--model.l2_linear=1e-5", "--model.l2_factors=1e-4"]
 RATIOS = {}
 
 
@@ -28,30 +28,17 @@ def duration(seconds):
     return f"{seconds:.2f} s" if seconds > 0.05 else f"{1000 * seconds:.2f} ms"
 
 
-def compare(work, name, pairs, accuracy="", per_second=False):
-    """Each pair is our seconds and theirs, taken one after the other."""
-    mine, theirs = zip(*pairs, strict=True)
-    RATIOS[f"{work}\nagainst {name}"] = ratios = [b / a for a, b in pairs]
-    shown = [
-        f"{TRAINING_ROWS / median(s):,.0f} rows/s" if per_second else duration(median(s))
-        for s in (mine, theirs)
-    ]
-    row(work, name, *shown, spread(ratios), accuracy)
+def compare(work, name, pairs, results=(), per_second=False):
+    """Each pair is our seconds and theirs, taken in turn. `results` are one of each side's."""
+    RATIOS[f"{work}\nagainst {name}"] = ratios = [theirs / mine for mine, theirs in pairs]
+    middles = map(median, zip(*pairs, strict=True))
+    shown = [f"{TRAINING_ROWS / s:,.0f} rows/s" if per_second else duration(s) for s in middles]
+    row(work, name, *shown, spread(ratios), ", ".join(f"{each['auroc']:.4f}" for each in results))
 
 
 def fit_fm(batch, epochs):
-    return ours(
-        "fit",
-        WORK,
-        "--model",
-        "FM",
-        *TUNED,
-        *CRITEO,
-        "--data.batch_size",
-        batch,
-        "--trainer.max_epochs",
-        epochs,
-    )
+    size = f"--data.batch_size={batch}", f"--trainer.max_epochs={epochs}"
+    return ours("fit", WORK, "--model=FM", *TUNED, *CRITEO, *size)
 
 
 def fm():
@@ -65,45 +52,24 @@ def fm():
     ]
     long, short, xlearn = runs[0]
     pairs = [(median(a["seconds"]), median(b["seconds"])) for a, _, b in runs]
-    compare("FM, training", "xLearn", pairs, f"{long['auroc']:.4f}, {xlearn['auroc']:.4f}", True)
+    compare("FM, training", "xLearn", pairs, (long, xlearn), per_second=True)
     pairs = [(sum(a["seconds"]), sum(b["seconds"])) for _, a, b in runs]
-    compare(
-        "FM, time to xLearn's best AUROC",
-        "xLearn",
-        pairs,
-        f"{short['auroc']:.4f}, {xlearn['auroc']:.4f}",
-    )
+    compare("FM, time to xLearn's best AUROC", "xLearn", pairs, (short, xlearn))
 
 
 def deepfm():
-    options = [
-        "--model",
-        "DeepFM",
-        *TUNED,
-        "--model.hidden",
-        "[400,400,400]",
-        "--model.dropout",
-        0.1,
-    ]
-    options += [*CRITEO, "--data.batch_size", 4096, "--trainer.max_epochs", 1]
-    first = {
-        name: peer("deepfm", WORK, name) for name in ("DeepCTR-Torch", "torch-rechub", "torchfm")
-    }
-    fastest = min(first, key=lambda name: first[name]["seconds"])
+    model = "--model=DeepFM", *TUNED, "--model.hidden=[400,400,400]", "--model.dropout=0.1"
+    options = *model, *CRITEO, "--data.batch_size=4096", "--trainer.max_epochs=1"
+    names = "DeepCTR-Torch", "torch-rechub", "torchfm"
+    theirs = {name: [peer("deepfm", WORK, name)] for name in names}
+    fastest = min(names, key=lambda name: theirs[name][0]["seconds"])
     mine = [ours("fit", WORK, *options)]
-    theirs = {name: [result] for name, result in first.items()}
     for _ in range(REPEATS - 1):
         theirs[fastest].append(peer("deepfm", WORK, fastest))
         mine.append(ours("fit", WORK, *options))
     for name, results in theirs.items():
         pairs = [(a["seconds"][0], b["seconds"]) for a, b in zip(mine, results, strict=False)]
-        compare(
-            "DeepFM, one epoch",
-            name,
-            pairs,
-            f"{mine[0]['auroc']:.4f}, {results[0]['auroc']:.4f}",
-            True,
-        )
+        compare("DeepFM, one epoch", name, pairs, (mine[0], results[0]), per_second=True)
 
 
 def files():
@@ -121,112 +87,62 @@ def files():
 
 
 def bayesian():
-    """MovieLens with context, rank 10, 200 sweeps. Ours includes the search for its prior."""
-    settings = {
-        "root": os.environ.get("FM_LIGHTNING_TEST_DATA", str(HERE.parent / "data")),
-        "context": True,
-    }
-    options = [
-        "--model=BayesianFM",
-        "--data=MovieLens",
-        f"--data.root={settings['root']}",
-        "--data.context=true",
-    ]
-    for name, history in (
-        ("context", "{}"),
-        ("context and histories", '{"user": "movie", "movie": "user"}'),
+    """Rank 10 and 200 sweeps. Ours includes the search for its prior."""
+    root = os.environ.get("FM_LIGHTNING_TEST_DATA", str(HERE.parent / "data"))
+    for name, context, history in (
+        ("ids", False, "{}"),
+        ("context", True, "{}"),
+        ("context and histories", True, '{"user": "movie", "movie": "user"}'),
     ):
-        ours("hand_over_table", WORK, "MovieLens", json.dumps(settings), history)
-        mine = ours("measure", WORK, 1 + REPEATS, *options, "--model.history", history)[1:]
+        settings = json.dumps({"root": root, "context": context})
+        ours("hand_over_table", WORK, "MovieLens", settings, history)
+        model = "--model=BayesianFM", f"--model.history={history}"
+        data = "--data=MovieLens", f"--data.root={root}", f"--data.context={json.dumps(context)}"
+        mine = ours("measure", WORK, 1 + REPEATS, *model, *data)[1:]
         theirs = peer("myfm_gibbs", WORK, REPEATS)
         pairs = [(a["seconds"], b["seconds"]) for a, b in zip(mine, theirs, strict=True)]
-        compare(
-            f"BayesianFM, MovieLens with {name}",
-            "myFM",
-            pairs,
-            f"{mine[0]['auroc']:.4f}, {theirs[0]['auroc']:.4f}",
-        )
+        compare(f"BayesianFM, MovieLens with {name}", "myFM", pairs, (mine[0], theirs[0]))
 
 
 def serving():
-    if not (WORK / "generated-2m.txt").exists():
-        write_click_log(WORK / "generated-2m.txt", 2 * 10**6)
-    runs = [
-        (ours("one_row", WORK / "generated-2m.txt", WORK, 1), peer("deepctr_row", 25_000))
-        for _ in range(2)
-    ]
+    if not (log := WORK / "generated-2m.txt").exists():
+        write_click_log(log, 2 * 10**6)
+    runs = [(ours("one_row", log, WORK, 1), peer("deepctr_row", 25_000)) for _ in range(REPEATS)]
     features = f"{runs[0][0]['features']:,} features"
     for way, name in (("onnx", "ONNX Runtime"), ("python", "Predictor.predict")):
-        compare(
-            f"One raw row, {name}, {features}",
-            "DeepCTR-Torch",
-            [(a[way], b["seconds"]) for a, b in runs],
-        )
+        pairs = [(a[way], b["seconds"]) for a, b in runs]
+        compare(f"One raw row, {name}, {features}", "DeepCTR-Torch", pairs)
     seconds = ours("top_ten")
     compare("Top 10 of 100,000 for 1,000 users", "scoring every pair", [tuple(seconds.values())])
 
 
 def search():
     header("FM on the 1M-row log, 6 epochs", "Seconds in `Trainer.fit`")
-    options = ["--model", "FM", *CRITEO, "--trainer.max_epochs", 6]
-    chosen = [
-        "--model.learning_rate",
-        0.018,
-        "--model.l2_linear",
-        6.5e-6,
-        "--model.l2_factors",
-        1.1e-4,
-    ]
-    for name, given in (("Settings given", chosen), ("Settings searched for", [])):
-        row(
-            name,
-            spread(
-                [
-                    each["seconds"]
-                    for each in ours("measure", WORK, 1 + REPEATS, *options, *given)[1:]
-                ]
-            ),
-        )
+    options = "--model=FM", *CRITEO, "--trainer.max_epochs=6"
+    for name, given in (("Settings given", TUNED), ("Settings searched for", [])):
+        results = ours("measure", WORK, 1 + REPEATS, *options, *given)[1:]
+        row(name, spread([each["seconds"] for each in results]))
 
 
 def scale():
     """One epoch with hashed categories, from the raw file, with nothing cached."""
     header("Command", "1M rows", "10M rows", "Memory ratio", "Time ratio")
-    fields = str(dict.fromkeys(CATEGORIES, "hashed"))
+    fields = f"--data.fields={dict.fromkeys(CATEGORIES, 'hashed')}"
     results = {"fit": [], "predict": []}
     for millions in (1, 10):
         path, name = WORK / f"generated-{millions}m.tsv", f"scale-{time.time_ns()}"
         if not path.exists():
             write_click_log(path, millions * 10**6, header=COLUMNS)
-        data = [
-            "--data",
-            "Table",
-            "--data.path",
-            path,
-            "--data.label",
-            "label",
-            "--data.fields",
-            fields,
-        ]
-        trainer = [
-            "--trainer.max_epochs",
-            1,
-            "--trainer.default_root_dir",
-            WORK / "runs",
-            "--name",
-            name,
-        ]
-        results["fit"].append(
-            ours("watched", "fit", "--model", "FM", *TUNED, *data, *trainer, cold=True)
-        )
+        data = "--data=Table", f"--data.path={path}", "--data.label=label", fields
+        run = "--trainer.max_epochs=1", f"--trainer.default_root_dir={WORK}/runs", f"--name={name}"
+        results["fit"].append(ours("watched", "fit", "--model=FM", *TUNED, *data, *run, cold=True))
         best = WORK / "runs" / name / "version_0/checkpoints/best.ckpt"
-        options = ["--ckpt_path", best, "--input", path, "--output", WORK / "scores.csv"]
+        options = f"--ckpt_path={best}", f"--input={path}", f"--output={WORK}/scores.csv"
         results["predict"].append(ours("watched", "predict", *options))
     for command, (small, large) in results.items():
         cells = (f"{each['seconds']:.1f} s, {each['megabytes']:,.0f} MB" for each in (small, large))
-        row(
-            command, *cells, *(f"{large[key] / small[key]:.2f}" for key in ("megabytes", "seconds"))
-        )
+        ratios = (f"{large[key] / small[key]:.2f}" for key in ("megabytes", "seconds"))
+        row(command, *cells, *ratios)
 
 
 def start_up():
@@ -264,11 +180,8 @@ def draw_chart():
     figure = Figure((8, 0.55 * len(RATIOS) + 0.8), layout="constrained")
     axes = figure.add_subplot(xlabel="times as fast (median, lowest and highest)")
     middles = [median(each) for each in RATIOS.values()]
-    ranges = zip(
-        *[(m - min(r), max(r) - m) for m, r in zip(middles, RATIOS.values(), strict=True)],
-        strict=True,
-    )
-    axes.bar_label(axes.barh(list(RATIOS), middles, xerr=list(ranges)), fmt="%.1f×", padding=4)
+    ranges = [[abs(end(each) - median(each)) for each in RATIOS.values()] for end in (min, max)]
+    axes.bar_label(axes.barh(list(RATIOS), middles, xerr=ranges), fmt="%.1f×", padding=4)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(1, color="grey", linestyle="--")
@@ -279,11 +192,8 @@ def draw_chart():
 
 if __name__ == "__main__":
     compared = [fm, deepfm, files, bayesian, serving]
-    chosen = [
-        each
-        for each in (*compared, search, start_up, shapes, scale)
-        if each.__name__ in sys.argv or len(sys.argv) == 1
-    ]
+    sections = [*compared, search, start_up, shapes, scale]
+    chosen = [each for each in sections if each.__name__ in sys.argv or len(sys.argv) == 1]
     WORK.mkdir(exist_ok=True)
     if not LOG.exists():
         write_click_log(LOG, 10**6)

@@ -36,16 +36,7 @@ class Strike(L.Callback):
 @pytest.fixture
 def command():
     clicks().to_csv("a.csv", index=False)
-    data = [
-        "--data",
-        "Table",
-        "--data.path",
-        "a.csv",
-        "--data.label",
-        "clicked",
-        "--data.batch_size",
-        "100",
-    ]
+    data = ["--data=Table", "--data.path=a.csv", "--data.label=clicked", "--data.batch_size=100"]
     return ["fit", *data, "--trainer.max_epochs", "3", "--name", "a"]
 
 
@@ -65,8 +56,7 @@ def test_after_a_signal_the_run_resumes_to_the_weights_of_an_unbroken_one(
     command += [
         "--model",
         model,
-        "--trainer.callbacks",
-        "test_faults.Strike",
+        "--trainer.callbacks=test_faults.Strike",
         "--model.prior" if "Bayes" in model else "--model.l2_linear",
         "0.001",
     ]
@@ -125,14 +115,10 @@ def test_divergence_keeps_the_last_good_checkpoint(cli, refusal, command):
     cli(*command, "--model", "FM")
     before = weights(RUN)
     more = [
-        "--ckpt_path",
-        "last",
-        "--trainer.max_epochs",
-        5,
-        "--patience",
-        9,
-        "--model.learning_rate",
-        1e6,
+        "--ckpt_path=last",
+        "--trainer.max_epochs=5",
+        "--patience=9",
+        "--model.learning_rate=1e6",
     ]
     assert "diverged" in refusal(*command, "--model", "FM", *more)
     assert_same(weights(RUN), before)

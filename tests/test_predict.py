@@ -31,16 +31,7 @@ def predict():
 def test_the_checkpoint_alone_gives_the_auroc_that_test_reported(cli, kind, monkeypatch):
     FRAME.to_csv("clicks.csv", index=False)
     data = ["--data", "Table", "--data.path", "clicks.csv", "--data.label", "clicked"]
-    cli(
-        "fit",
-        "--name",
-        "a",
-        "--model",
-        kind.__name__,
-        *data,
-        "--data.fields",
-        json.dumps(EVERY_KIND),
-    )
+    cli("fit", "--name=a", "--model", kind.__name__, *data, "--data.fields", json.dumps(EVERY_KIND))
     reported = json.loads(Path("runs/a/version_0/metrics.json").read_text())["test/auroc"]
     test = FRAME[Table("clicks.csv", "clicked").parts == TEST]
     test.drop(columns="clicked").to_csv("rows.csv", index=False)
@@ -131,13 +122,7 @@ def test_odd_column_names_work_and_kept_columns_come_back_as_typed(cli):
     options = ["--data", "Table", "--data.path", "a.csv", "--data.label", "clicked"]
     cli("fit", "--model", "FM", "--name", "a", "--trainer.max_epochs", 1, *options)
     cli("fit", "--config", "runs/a/version_0/config.yaml")
-    predict = [
-        "predict",
-        "--ckpt_path",
-        "runs/a/version_1/checkpoints/best.ckpt",
-        "--input",
-        "a.csv",
-    ]
+    predict = ["predict", "--ckpt_path=runs/a/version_1/checkpoints/best.ckpt", "--input=a.csv"]
     cli(*predict, "--output", "out.csv", "--keep", "[no, 007, 商品.id]")
     lines = Path("out.csv").read_text("utf-8").splitlines()
     assert lines[0] == "no,007,商品.id,score"

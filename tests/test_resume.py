@@ -98,14 +98,10 @@ def test_a_run_saved_on_one_backend_goes_on_with_the_other(run):
 def test_a_run_that_stopped_early_stays_stopped_and_keeps_its_best_weights_when_moved(run):
     options = [
         *FM_OPTIONS,
-        "--model.learning_rate",
-        0.3,
-        "--model.l2_factors",
-        1e-4,
-        "--model.l2_linear",
-        1e-5,
-        "--patience",
-        2,
+        "--model.learning_rate=0.3",
+        "--model.l2_factors=1e-4",
+        "--model.l2_linear=1e-5",
+        "--patience=2",
     ]
     run("first", *options, epochs=30)
     last, best = saved("first"), saved("first", "best")

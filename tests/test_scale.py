@@ -113,25 +113,8 @@ def test_a_shuffle_by_blocks_has_each_row_once_and_starts_anywhere(monkeypatch):
 def test_a_large_log_validates_within_the_epoch_wherever_it_was_stopped(cli, monkeypatch):
     monkeypatch.setattr("fm_lightning.cli.configuring.ROWS_BETWEEN_VALIDATIONS", 400)
     clicks().to_csv("a.csv", index=False)
-    options = [
-        "fit",
-        "--model",
-        "FM",
-        "--data",
-        "Table",
-        "--data.path",
-        "a.csv",
-        "--data.label",
-        "clicked",
-    ]
-    options += [
-        "--data.batch_size",
-        32,
-        "--trainer.log_every_n_steps",
-        4,
-        "--trainer.max_epochs",
-        2,
-    ]
+    options = ["fit", "--model=FM", "--data=Table", "--data.path=a.csv", "--data.label=clicked"]
+    options += ["--data.batch_size=32", "--trainer.log_every_n_steps=4", "--trainer.max_epochs=2"]
     cli(*options, "--name", "whole")
     cli(*options, "--name", "broken", "--trainer.max_steps", 21)
     cli(*options, "--name", "broken", "--ckpt_path", "last")
@@ -151,22 +134,8 @@ class TestTwoProcesses:
                 f"{name}.csv", index=False
             )
         options = ["fit", "--data", "Table", "--data.path", "train.csv", "--data.label", "clicked"]
-        options += [
-            "--data.val_path",
-            "val.csv",
-            "--data.test_path",
-            "test.csv",
-            "--data.weight",
-            "w",
-        ]
-        options += [
-            "--data.group_by",
-            "item",
-            "--data.batch_size",
-            "128",
-            "--trainer.max_epochs",
-            "2",
-        ]
+        options += ["--data.val_path=val.csv", "--data.test_path=test.csv", "--data.weight=w"]
+        options += ["--data.group_by=item", "--data.batch_size=128", "--trainer.max_epochs=2"]
         return [*options, "--trainer.accelerator", "cpu"]
 
     def launch(self, *options, torchrun=False):
@@ -185,8 +154,7 @@ class TestTwoProcesses:
             *launcher * torchrun,
             CONFIGS.parent / "train.py",
             *options,
-            "--trainer.devices",
-            "2",
+            "--trainer.devices=2",
         ]
         done = subprocess.run(
             command,

@@ -153,8 +153,7 @@ def test_one_command_shows_a_user_s_best_unrated_films_by_title(cli, refusal, mo
     cli("fit", "--config", CONFIGS / "fm_context.yaml", "--data.root", movielens_root)
     command = [
         "recommend",
-        "--ckpt_path",
-        "runs/fm_context/version_0/checkpoints/best.ckpt",
+        "--ckpt_path=runs/fm_context/version_0/checkpoints/best.ckpt",
         "--root",
         movielens_root,
     ]
@@ -188,10 +187,8 @@ def test_a_planted_pair_ranks_first_and_tensorboard_gets_labelled_vectors(cli):
         "explain",
         "--ckpt_path",
         run / "checkpoints/best.ckpt",
-        "--input",
-        "a.csv",
-        "--output",
-        "b.parquet",
+        "--input=a.csv",
+        "--output=b.parquet",
     )
     assert printed.out.splitlines()[1].endswith("b × d")
     assert len(pd.read_parquet("b.parquet")) == 6000 * (1 + 4 + 6)
@@ -248,17 +245,7 @@ def test_optimizer_state_follows_its_value():
 def test_on_a_second_day_it_beats_that_day_alone(cli, refusal, kind):
     for seed, rows in enumerate((8000, 4000)):
         write_click_log(Path(f"day{seed}.tsv"), rows, seed, header=COLUMNS)
-    options = [
-        "fit",
-        "--name",
-        "a",
-        *small(kind),
-        "--data",
-        "Table",
-        "--data.label",
-        "label",
-        "--data.path",
-    ]
+    options = ["fit", "--name=a", *small(kind), "--data=Table", "--data.label=label", "--data.path"]
     cli(*options, "day0.tsv")
     old = Path("runs/a/version_0/checkpoints/best.ckpt")
     content = old.read_bytes()
@@ -267,13 +254,7 @@ def test_on_a_second_day_it_beats_that_day_alone(cli, refusal, kind):
     alone, warm = (json.loads(Path(f"runs/a/version_{n}/metrics.json").read_text()) for n in (1, 2))
     assert warm["test/bce"] < alone["test/bce"]
     cli(
-        "fit",
-        "--config",
-        "runs/a/version_2/config.yaml",
-        "--ckpt_path",
-        "last",
-        "--trainer.max_epochs",
-        3,
+        "fit", "--config=runs/a/version_2/config.yaml", "--ckpt_path=last", "--trainer.max_epochs=3"
     )
     warm_start = [*options, "day1.tsv", "--warm_start", old]
     assert "other fields" in refusal(*warm_start, "--data.fields.C1", "hashed")

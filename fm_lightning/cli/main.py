@@ -62,9 +62,11 @@ def _plain_messages() -> Iterator[None]:
     ours.addHandler(handler)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    # TensorBoard's thread would print a full disk's traceback. It passes the error on as well.
-    hook = threading.excepthook
-    threading.excepthook = lambda died: isinstance(died.exc_value, OSError) or hook(died)
+    # TensorBoard's thread on a full disk, and Arrow's on a row that is not UTF-8, would each print
+    # a traceback. They pass their errors on as well.
+    died, lost = threading.excepthook, sys.unraisablehook
+    threading.excepthook = lambda it: isinstance(it.exc_value, OSError) or died(it)
+    sys.unraisablehook = lambda it: isinstance(it.exc_value, UnicodeDecodeError) or lost(it)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: ours.warning("warning: %s", message)
@@ -74,4 +76,4 @@ def _plain_messages() -> Iterator[None]:
             yield
     finally:
         ours.removeHandler(handler)
-        threading.excepthook = hook
+        threading.excepthook, sys.unraisablehook = died, lost

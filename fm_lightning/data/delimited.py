@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -19,6 +20,7 @@ from fm_lightning.features.records import Records, plain
 SEPARATORS = ",\t;|"
 HEAD_LINES = 30
 BLOCK_BYTES = 2**21
+NOT_UTF8 = "not UTF-8 text. Save the file as UTF-8."
 
 
 class Layout(NamedTuple):
@@ -53,10 +55,8 @@ def find_header(path: Path, wanted: Collection[str]) -> Layout:
             for line, cells in enumerate(csv.reader(head, delimiter=separator), 1)
         ]
         best = max(layouts, key=merit)
-        if head[0].count("\0") > 2 or any(
-            "\udc80" <= char <= "\udcff" for char in "".join(best.names)
-        ):
-            raise InputError(f"{path}, line {best.skip}: not UTF-8 text. Save the file as UTF-8.")
+        if head[0].count("\0") > 2 or re.search("[\udc80-\udcff]", "".join(best.names)):
+            raise InputError(f"{path}, line {best.skip}: {NOT_UTF8}")
     return best
 
 
@@ -137,10 +137,8 @@ def _refuse_open_quotes(path: Path, layout: Layout) -> None:
     csv.field_size_limit(BLOCK_BYTES)
     with _open(path) as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig", errors="replace", newline="")
-        reader, done = (
-            csv.reader(islice(text, layout.skip, None), delimiter=layout.separator, strict=True),
-            0,
-        )
+        lines = islice(text, layout.skip, None)
+        reader, done = csv.reader(lines, delimiter=layout.separator, strict=True), 0
         try:
             for _ in reader:
                 done = reader.line_num
@@ -162,11 +160,9 @@ def worded(path: Path, ragged: Sequence[pyarrow.csv.InvalidRow] = ()) -> Iterato
             problem = f"{row.actual_columns} columns where {row.expected_columns} are expected"
             hint = "Is the file cut off, or is there a stray separator or quote?"
             raise InputError(f"{path}, line {row.number}: {problem}. {hint}") from None
-        if "invalid UTF8" in str(error):
-            line = str(error).split("Row #")[1].split(":")[0]
-            raise InputError(
-                f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8."
-            ) from None
+        # Arrow cannot hand over a ragged row that is not UTF-8, and reports it itself.
+        if line := re.search(r"Row #(\d+): (.*invalid UTF8|Expected \d+ columns)", str(error)):
+            raise InputError(f"{path}, line {line[1]}: {NOT_UTF8}") from None
         if "Empty CSV" in str(error) or "Could not skip initial" in str(error):
             return
         if "straddl" in str(error):
