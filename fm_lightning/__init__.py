@@ -11,6 +11,7 @@ from fm_lightning.models.deepfm import DeepFM
 from fm_lightning.models.fm import FM
 from fm_lightning.models.fwfm import FwFM
 
+__version__ = "0.1.0"
 __all__ = [
     "FM",
     "BayesianFM",

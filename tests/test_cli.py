@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -130,6 +131,21 @@ def test_a_missing_command_model_or_checkpoint_is_named(refusal, fm):
 def test_a_misspelt_key_in_a_config_file_is_named(refusal):
     Path("my.yaml").write_text("model:\n  class_path: FM\n  init_args:\n    l2_factor: 1\n")
     assert "'l2_factor'. Did you mean --model.l2_factors?" in refusal("fit", "--config", "my.yaml")
+
+
+def test_a_run_s_config_means_that_run_s_weights(cli, fm):
+    for _ in range(2):
+        cli("fit", *fm, "--trainer.max_epochs", 1)
+    first = "runs/fm_context/version_0"
+    assert f"Weights: {first}/" in cli("test", "--config", f"{first}/config.yaml").out
+    assert "Weights: runs/fm_context/version_1/" in cli("test", *fm).out
+
+
+def test_films_are_recommended_from_the_variant_that_trained(cli, movielens_root):
+    shutil.copytree(f"{movielens_root}/ml-25m", "data/ml-25m")
+    cli("fit", "--model=FM", "--data=MovieLens", "--data.variant=25m", "--trainer.max_epochs=1")
+    best = "runs/fm_movielens/version_0/checkpoints/best.ckpt"
+    assert cli("recommend", "--ckpt_path", best, "--user", 1, "--k", 2).out.count("Café") == 2
 
 
 def test_tune_resumes_leaves_typed_options_alone_and_writes_a_config_that_is_no_worse(cli, fm):

@@ -8,9 +8,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from samples import CONFIGS, MODELS, clicks
+from scipy.special import expit
 
-from fm_lightning import Criteo, MovieLens, Table
+from fm_lightning import Criteo, MovieLens, Predictor, Table
 from fm_lightning.cli.commands import COMMANDS
+from fm_lightning.features.kinds import KINDS
 
 DOCS = CONFIGS.parent / "docs"
 
@@ -36,6 +38,21 @@ def test_a_guide_runs(cli, page, outputs):
             assert "warning" not in cli(*shlex.split(line)[1:]).err
     for name, rows in outputs.items():
         assert len((pd.read_csv if Path(name).suffix == ".csv" else pd.read_parquet)(name)) == rows
+
+
+def test_the_extensions_on_the_architecture_page_train_score_and_explain(monkeypatch):
+    monkeypatch.setitem(KINDS, "prefix", None)
+    clicks().to_csv("clicks.csv", index=False)
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "architecture.md").read_text("utf-8"), re.S)
+    exec("".join(blocks), names := {"__name__": __name__})
+    predictor, rows = (
+        Predictor(names["model"]),
+        pd.DataFrame({"user_id": 100, "item": ["é1", "é12"]}),
+    )
+    scores = predictor.predict(rows)
+    assert scores[0] == pytest.approx(scores[1])
+    assert predictor.unknown["shelf"] == 0
+    assert expit(predictor.explain(rows[:1]).contribution.sum()) == pytest.approx(scores[0])
 
 
 @pytest.mark.parametrize("each", [*MODELS, Criteo, MovieLens, Table, *COMMANDS.values()])

@@ -10,7 +10,7 @@ import pytest
 from samples import CONFIGS, EVERY_KIND, MODELS, assert_same, clicks, fit
 from sklearn.metrics import roc_auc_score
 
-from fm_lightning import FM, Criteo, MovieLens, Predictor, Table
+from fm_lightning import FM, Criteo, DeepFM, MovieLens, Predictor, Table
 from fm_lightning.data.reading import find_sheets, join
 from fm_lightning.data.splits import TEST
 from fm_lightning.features.records import Spelling
@@ -40,10 +40,12 @@ def test_the_checkpoint_alone_gives_the_auroc_that_test_reported(cli, kind, monk
     Path("clicks.csv").unlink()
     cli("cache", "--clear")
     command = ["predict", "--ckpt_path", "best.ckpt", "--input", "rows.csv", "--output", "out.csv"]
-    done = subprocess.run(
-        [sys.executable, CONFIGS.parent / "train.py", *command], capture_output=True
-    )
-    assert (done.returncode, done.stderr) == (0, b"")
+    if kind is DeepFM:  # A new process takes seconds, so one model stands for all.
+        script = CONFIGS.parent / "train.py"
+        done = subprocess.run([sys.executable, script, *command], capture_output=True)
+        assert (done.returncode, done.stderr) == (0, b"")
+    else:
+        cli(*command)
     assert roc_auc_score(test.clicked, pd.read_csv("out.csv").score) == pytest.approx(
         reported, abs=5e-5
     )

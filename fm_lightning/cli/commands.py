@@ -1,11 +1,11 @@
 """The commands that need no Trainer. A function's signature is its options."""
 
-import inspect
 import shutil
+import time
 from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from fm_lightning.cli.parser import Parser, with_names_as_text
 from fm_lightning.data.cache import VARIABLE, cache_root, cached_folders
@@ -56,7 +56,6 @@ def recommend(
     exclude_on: list[str] | None = None,
     user: str | None = None,
     root: str = "data",
-    variant: str = "100k",
     decimal: Literal[".", ","] | None = None,
     date_format: str | None = None,
 ) -> None:
@@ -72,15 +71,15 @@ def recommend(
         exclude_on: The user's and the item's column in it. By default, the likeliest ids.
         user: A MovieLens user's id, in place of all the files. Films they have rated are left out.
         root: With --user, the folder that holds the MovieLens files.
-        variant: With --user, which of the data sets.
         decimal: The decimal mark. Needed only where 1,234 could be either.
         date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
     """
     predictor = _load(ckpt_path, output, decimal, date_format)
     if user is not None and not (input or items or output or exclude):
-        if "movie" not in predictor.columns:
+        variant: Any = predictor.model.trained_on.variant
+        if not variant:
             raise InputError("--user is for a model of MovieLens. Give --input and --items.")
-        query, films, rated = MovieLens(root, variant, context=True).films_for(user)  # type: ignore[arg-type]
+        query, films, rated = MovieLens(root, variant, context=True).films_for(user)
         for film in predictor.recommend(query, films, k, rated).itertuples():
             print(f"{film.rank:3}  {film.score:.3f}  {film.title}")
         return
@@ -157,9 +156,10 @@ def cache(clear: bool = False) -> None:
     for folder in cached_folders():
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
         about = "".join(path.read_text("utf-8").strip() for path in folder.glob("about"))
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(folder.stat().st_mtime))
         if clear:
             shutil.rmtree(folder)
-        print(f"{size / 1e6:10,.1f} MB  {about}{'  (deleted)' * clear}")
+        print(f"{size / 1e6:10,.1f} MB  used {used}  {about}{'  (deleted)' * clear}")
 
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -170,12 +170,9 @@ COMMANDS: dict[str, Callable[..., None]] = {
 def run(command: str, options: Sequence[str]) -> None:
     function = COMMANDS[command]
     parser = Parser(prog=f"fm-lightning {command}", description="")
-    flags = {
-        name
-        for name, each in inspect.signature(function).parameters.items()
-        if each.default is False
-    }
-    parser.add_function_arguments(function, skip={*flags})
-    for flag in flags:
-        parser.add_argument(f"--{flag}", action="store_true")
+    if function is cache:  # jsonargparse would want a value after the flag.
+        parser.description = (cache.__doc__ or "").splitlines()[0]
+        parser.add_argument("--clear", action="store_true", help="Delete it.")
+    else:
+        parser.add_function_arguments(function)
     function(**parser.parse_args(with_names_as_text(options)).as_dict())

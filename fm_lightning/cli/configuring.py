@@ -71,6 +71,9 @@ class ConfiguredCLI(OptionsCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         given = dict(self._get(self.config_init, "trainer")) | kwargs
         callbacks, loggers = _listed(given["callbacks"]), _listed(given["logger"])
+        require(
+            not given["barebones"], "--trainer.barebones", True, "false, or nothing is measured"
+        )
         if given["max_epochs"] is None:
             given["max_epochs"] = self.model.default_epochs if given["max_steps"] == -1 else -1
         on_gpu = torch.cuda.is_available() and isinstance(self.model, GradientModel)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from fm_lightning import __version__
 from fm_lightning.cli import commands
 from fm_lightning.cli.training import TrainingCLI
 from fm_lightning.cli.tuning import TuningCLI
@@ -37,6 +38,8 @@ def main(args: Sequence[str] | None = None) -> None:
         try:
             if command in ("-h", "--help"):
                 print(USAGE)
+            elif command == "--version":
+                print(f"fm-lightning {__version__}")
             elif command in TrainingCLI.COMMANDS:
                 TrainingCLI(command, options)
             elif command == "tune":
@@ -62,6 +65,8 @@ def _plain_messages() -> Iterator[None]:
     ours.addHandler(handler)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    for name in ("profilers", "callbacks.model_summary"):  # They speak only when asked to.
+        logging.getLogger(f"lightning.pytorch.{name}").setLevel(logging.INFO)
     # TensorBoard's thread on a full disk, and Arrow's on a row that is not UTF-8, would each print
     # a traceback. They pass their errors on as well.
     died, lost = threading.excepthook, sys.unraisablehook

@@ -4,8 +4,10 @@ import inspect
 import json
 import logging
 import re
+from argparse import SUPPRESS
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jsonargparse import Namespace
 from lightning import Trainer
@@ -26,11 +28,21 @@ TRAINER_DEFAULTS = {
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
 }
+HELP = {
+    "ckpt_path": "A checkpoint to resume or to measure. `best` and `last` are those of the newest "
+    "run of this name; `validate` and `test` take those of the run whose config.yaml is given.",
+    "trainer.max_epochs": "Stop after this many epochs. By default 30, or as many as a "
+    "BayesianFM's sweeps take, or no limit if there is `max_steps`.",
+}
+"""In place of Lightning's, which is not true here."""
+ONLY_FOR_FIT = ("warm_start", "save_minutes", "patience")
 
 
 class OptionsCLI(LightningCLI):
     def __init__(self, command: str, options: Sequence[str]) -> None:
         self.command, self.options = command, options
+        if options and (asked := re.fullmatch(r"--(model|data)\.help", options[-1])):
+            raise InputError(f"Name the class: {options[-1]} {choices(asked[1])}.")
         self.run: Run | None = None
         self.first_step = 0
         super().__init__(
@@ -54,17 +66,28 @@ class OptionsCLI(LightningCLI):
         }
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_lightning_class_args(Trainer, "trainer")
-        parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
         # A checkpoint can stand in for the model.
         parser.add_lightning_class_args(Model, "model", subclass_mode=True, required=False)
         parser.add_lightning_class_args(DataModule, "data", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
+
+    def _prepare_subcommand_parser(self, *args: Any, **kwargs: Any) -> LightningArgumentParser:
+        parser = super()._prepare_subcommand_parser(*args, **kwargs)
+        texts = HELP | dict.fromkeys(self.unused_options(), SUPPRESS)
+        for action in parser._actions:
+            action.help = texts.get(action.dest, action.help)
+        return parser
+
+    def unused_options(self) -> Sequence[str]:
+        """They are left out of the help, but parsed all the same: a run's config has them."""
+        return () if self.command == "fit" else ONLY_FOR_FIT
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
             "--name",
             type=str | None,
-            help="The runs' folder under the root. By default, the config file's name.",
+            help="The runs' folder. By default the config file's name, or such as fm_table.",
         )
         parser.add_argument(
             "--warm_start",
@@ -98,7 +121,9 @@ class OptionsCLI(LightningCLI):
         settings.name = settings.name or self._default_name()
         given = settings.ckpt_path or (None if self.command == "fit" else "best")
         if given:
-            path = find_checkpoint(str(given), self.runs_folder())
+            # A fit on a run's config makes a newer run, and that is then the one to resume.
+            own = None if self.command == "fit" else Run.configured_by(self._config_files())
+            path = find_checkpoint(str(given), self.runs_folder(), own)
             settings.ckpt_path, self.run = str(path), Run.holding(path)
             self._adopt_model(path)
         elif settings.warm_start:
@@ -108,10 +133,12 @@ class OptionsCLI(LightningCLI):
         if not self.settings.model:
             raise InputError(f"Give --config FILE, or --model: {choices('model')}.")
 
+    def _config_files(self) -> list[Path]:
+        return [Path(str(each)) for each in self.settings.config or [] if each]
+
     def _default_name(self) -> str:
-        files = [each for each in self.settings.config or [] if each]
-        if files:
-            return Path(str(files[0])).stem
+        if files := self._config_files():
+            return files[0].stem
         chosen = (self.settings.model, self.settings.data)
         return "_".join(_class_name(each) for each in chosen if each).lower()
 
@@ -133,9 +160,7 @@ class OptionsCLI(LightningCLI):
                 f"{path} holds a {name}, but the model given is a {_class_name(chosen)}."
             )
         typed = self.typed_settings()
-        if (
-            chosen and not self.settings.ckpt_path
-        ):  # A warm start is a new run, with its own config.
+        if chosen and not self.settings.ckpt_path:  # A warm start is a new run, with its config.
             defaults = inspect.signature(subclasses(Model)[name]).parameters
             typed += [
                 k
@@ -152,11 +177,8 @@ class OptionsCLI(LightningCLI):
             raise InputError(f"{path} holds a {name}. Give its class as --model.")
         model = {"class_path": chosen.class_path if chosen else name, "init_args": adopted}
         self.config = self.parser.parse_object({self.command: {"model": model}}, self.config)
-        if (
-            self.settings.ckpt_path
-            and self.command == "fit"
-            and "--seed_everything" in " ".join(self.options)
-        ):
+        resuming = self.settings.ckpt_path and self.command == "fit"
+        if resuming and "--seed_everything" in " ".join(self.options):
             logger.info("--seed_everything cannot take effect: the checkpoint has its own seed.")
         self.first_step = checkpoint["global_step"]
 

@@ -37,6 +37,11 @@ class Run:
         inside = checkpoint.absolute().parent.name == "checkpoints" and run.config.exists()
         return run if inside else None
 
+    @classmethod
+    def configured_by(cls, files: list[Path]) -> Self | None:
+        runs = (cls(file.parent) for file in files if file == cls(file.parent).config)
+        return next((run for run in runs if run.checkpoint("last").exists()), None)
+
     @property
     def config(self) -> Path:
         return self.folder / "config.yaml"
@@ -49,10 +54,12 @@ class Run:
         return self.folder / "checkpoints" / f"{which}.ckpt"
 
 
-def find_checkpoint(given: str, parent: Path) -> Path:
-    """A path as it is; `best` or `last` as that file of the newest run that has it."""
+def find_checkpoint(given: str, parent: Path, own: Run | None = None) -> Path:
+    """A path as it is; `best` or `last` as that file of one's own run, or the newest with one."""
     if given not in ("best", "last"):
         return Path(given).expanduser()
+    if own:
+        return own.checkpoint(given)
     for run in reversed(Run.versions(parent).values()):
         if run.checkpoint(given).exists():
             return run.checkpoint(given)

@@ -79,14 +79,15 @@ class TrainingCLI(ConfiguredCLI):
         print(report.whereabouts(run, checkpoints.best_step, isinstance(curves, Curves)))
 
     def validate(self, model: Model, datamodule: DataModule, ckpt_path: str) -> None:
-        report.say(
-            report.results(model, "val", self._measure(self.trainer.validate, model, ckpt_path))
-        )
+        self._report(self.trainer.validate, "val", ckpt_path)
 
     def test(self, model: Model, datamodule: DataModule, ckpt_path: str | None) -> None:
-        report.say(
-            report.results(model, "test", self._measure(self.trainer.test, model, ckpt_path))
-        )
+        self._report(self.trainer.test, "test", ckpt_path)
+
+    def _report(self, evaluate: Callable[..., Any], stage: str, path: str | None) -> None:
+        report.say(report.results(self.model, stage, self._measure(evaluate, self.model, path)))
+        if path:
+            report.say(f"\nWeights: {path} (step {self.first_step})")
 
     def _measure(
         self, evaluate: Callable[..., Any], model: Model, path: str | None

@@ -31,9 +31,16 @@ class TuningCLI(ConfiguredCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         super().add_arguments_to_parser(parser)
-        parser.prog, parser.description = "fm-lightning tune", self.__doc__
         parser.add_argument("--trials", type=int, default=30, help="In all, earlier ones included.")
         parser.add_argument("--output", type=str, default="tuned.yaml", help="The config to write.")
+
+    def setup_parser(self, *args: Any, **kwargs: Any) -> None:
+        super().setup_parser(*args, **kwargs)
+        parser = self._parser("fit")
+        parser.prog, parser.description = "fm-lightning tune", self.__doc__
+
+    def unused_options(self) -> Sequence[str]:
+        return "ckpt_path", "warm_start", "save_minutes"
 
     def before_instantiate_classes(self) -> None:
         settings = self.settings
@@ -44,7 +51,7 @@ class TuningCLI(ConfiguredCLI):
             settings.output.endswith((".yaml", ".yml")), "--output", settings.output, "a .yaml file"
         )
         output = Path(settings.output)
-        if output.exists() and any(output.samefile(str(each)) for each in settings.config or []):
+        if output.exists() and any(map(output.samefile, self._config_files())):
             raise InputError(f"--output {output} is the config, and would be overwritten.")
 
     def fit(self, model: Model, datamodule: Any, ckpt_path: str | None) -> None:

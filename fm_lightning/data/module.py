@@ -42,6 +42,8 @@ class DataModule(LightningDataModule, ABC):
 
     spelling = Spelling()
     task: Task = "binary"
+    variant = ""
+    """Which of several data sets, whose ids mean different things, this is."""
     negative_rate = 1.0
     """The share of its non-clicks that the log kept."""
 

@@ -106,6 +106,8 @@ def position(names: Sequence[str], wanted: str, source: object, remedy: str = ""
     same = same or [i for i, name in enumerate(names) if plain(name) == plain(wanted)]
     if not same:
         hint = f"{suggest(wanted, filter(None, names))} {remedy}"
+        if set(wanted.split(",")) <= set(names):
+            hint = f"Write several names as '[{wanted}]'."
         raise InputError(f"{source} has no column {wanted!r}. {hint}".strip())
     if len(same) > 1:
         raise InputError(f"{source} has {len(same)} columns named {wanted!r}. Rename or drop one.")

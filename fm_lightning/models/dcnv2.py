@@ -29,7 +29,6 @@ class DCNv2(GradientModel):
         backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
-    needs_fields = has_deep_part = True
     search_space: ClassVar[Space] = (
         GradientModel.search_space | MLP_SPACE | {"cross_layers": [1, 2, 3]}
     )

@@ -25,7 +25,6 @@ class DeepFM(GradientModel):
         backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
-    needs_fields = has_deep_part = True
     search_space: ClassVar[Space] = GradientModel.search_space | MLP_SPACE
 
     def __init__(

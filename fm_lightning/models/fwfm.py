@@ -17,10 +17,8 @@ class FwFM(GradientModel):
         l2_linear: The penalty on Σ w_i², over all features. Chosen likewise.
         l2_factors: The penalty on Σ ‖v_i‖², over all features. Chosen likewise.
         dense_learning_rate: Adam's rate, for the pairs' strengths.
-        backend: `auto` is the Numba kernels for the table on a CPU, and PyTorch elsewhere.
+        backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
-
-    needs_fields = True
 
     def __init__(
         self,
@@ -36,6 +34,10 @@ class FwFM(GradientModel):
 
     def build_layers(self, fields: int) -> None:
         self.pairs = WeightedPairs(fields)
+
+    @property
+    def has_deep_part(self) -> bool:
+        return type(self).interact is not FwFM.interact
 
     def pair_strengths(self, fields: int) -> Tensor:
         return self.pairs.strengths.triu(1).cpu()

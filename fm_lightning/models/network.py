@@ -37,11 +37,6 @@ class Network(LightningModule, ABC):
     and any DataModule encodes rows with that.
     """
 
-    needs_fields = False
-    """Whether `interact` reads each field's vector."""
-    has_deep_part = False
-    """Whether the interaction has a part that no pair of fields accounts for."""
-
     encoder: Encoder
     table: EmbeddingTable
 
@@ -61,8 +56,13 @@ class Network(LightningModule, ABC):
 
     @property
     def is_plain_fm(self) -> bool:
-        """Whether the interaction is the FM's pairs and nothing else."""
+        """Whether the interaction is the FM's pairs alone. Any other gets `lookup.fields`."""
         return False
+
+    @property
+    def has_deep_part(self) -> bool:
+        """Whether the interaction may have a part that `pair_strengths` does not account for."""
+        return not self.is_plain_fm
 
     def build_layers(self, fields: int) -> None:
         """Make any dense layers, given how many fields have vectors."""
@@ -82,13 +82,13 @@ class Network(LightningModule, ABC):
         if self.backend != "torch":
             from fm_lightning.kernels.table import KernelTable as kind  # noqa: N813
         paired = len(encoder.fields) - encoder.linear_only
-        if self.needs_fields and not (paired and self.rank):
+        if not (self.is_plain_fm or (paired and self.rank)):
             raise InputError(
                 f"{type(self).__name__} needs a rank above 0, and a field with vectors."
             )
         _refuse_if_too_large(encoder.size, self.rank)
         self.encoder = encoder
-        self.table = kind(encoder.sizes, self.rank, encoder.linear_only, self.needs_fields)
+        self.table = kind(encoder.sizes, self.rank, encoder.linear_only, not self.is_plain_fm)
         self.build_layers(paired)
 
     # Checkpoints
@@ -117,7 +117,8 @@ class Network(LightningModule, ABC):
         name = checkpoint[KEY]["model"]
         if name not in subclasses(cls):
             raise InputError(
-                f"{checkpoint_path} holds a {name}, which is not a known {cls.__name__}."
+                f"{checkpoint_path} holds a {name}, which is not a known {cls.__name__}. If it is "
+                "your own class, import it in Python, and use Predictor.load."
             )
         kind = subclasses(cls)[name]
         changes = {k: v for k, v in changes.items() if k in inspect.signature(kind).parameters}

@@ -26,6 +26,7 @@ class Provenance(NamedTuple):
     batch_size: int = 0
     classes: int = 0
     """A checksum of what the labels were called."""
+    variant: str = ""
 
     @classmethod
     def of(cls, data: DataModule, encoder: Encoder, with_validation: bool) -> Self:
@@ -33,7 +34,7 @@ class Provenance(NamedTuple):
         end = len(trains) - int(trains[::-1].argmax())
         split = zlib.crc32(trains[:end].data)
         rows, classes = data.encoded(encoder).checksum, _checksum(*data.class_names())
-        return cls(_head(data, encoder), end, split, rows, data.batch_size, classes)
+        return cls(_head(data, encoder), end, split, rows, data.batch_size, classes, data.variant)
 
     def refuse_resuming(self, now: "Provenance") -> None:
         if (self.rows, self.batch_size) != (now.rows, now.batch_size):
