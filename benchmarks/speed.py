@@ -59,6 +59,7 @@ def fm():
 
 def deepfm():
     model = "--model=DeepFM", *TUNED, "--model.hidden=[400,400,400]", "--model.dropout=0.1"
+    model += ("--model.learning_rate=0.01",)  # The best of five on the validation rows.
     options = *model, *CRITEO, "--data.batch_size=4096", "--trainer.max_epochs=1"
     names = "DeepCTR-Torch", "torch-rechub", "torchfm"
     theirs = {name: [peer("deepfm", WORK, name)] for name in names}

@@ -101,7 +101,8 @@ def through_mlp(kind, rows, inputs, hidden, dropout):
 @pytest.mark.parametrize(
     "shape", [(1, 128, [128], 0), (101, 200, [129, 300, 8], 0.5), (777, 624, [400, 256], 0.1)]
 )
-def test_wide_layers_match_pytorch(shape):
+def test_wide_layers_match_pytorch(shape, monkeypatch):
+    monkeypatch.setattr("fm_lightning.kernels.mlp.PAYS", True)
     torch.testing.assert_close(
         through_mlp(KernelMLP, *shape), through_mlp(MLP, *shape), rtol=1e-4, atol=1e-4
     )

@@ -12,13 +12,15 @@ from fm_lightning.nn.mlp import MLP
 
 NARROWEST = 2 * WIDTH
 """On narrower layers BLAS is as fast."""
+PAYS = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+"""Other CPUs have narrower vectors, and some a matrix unit that only BLAS can use."""
 
 
 class KernelMLP(MLP):
     """An MLP with the same state and results, which trains faster on a CPU."""
 
     def layer(self, units: Tensor, weight: Tensor, bias: Tensor, first: bool) -> Tensor:
-        plain = units.is_cpu and units.dtype == torch.float32
+        plain = PAYS and units.is_cpu and units.dtype == torch.float32
         wide = min(weight.shape) >= NARROWEST
         if self.training and plain and wide and not torch.is_autocast_enabled("cpu"):
             return _Layer.apply(units, weight, bias, first)
