@@ -99,7 +99,7 @@ def through_mlp(kind, rows, inputs, hidden, dropout):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 128, [128], 0), (101, 200, [129, 300, 8], 0.5), (777, 624, [400, 256], 0.1)]
+    "shape", [(256, 256, [256], 0), (301, 333, [257, 300, 8], 0.5), (777, 624, [400, 320], 0.1)]
 )
 def test_wide_layers_match_pytorch(shape, monkeypatch):
     monkeypatch.setattr("fm_lightning.kernels.mlp.PAYS", True)

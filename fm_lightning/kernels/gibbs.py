@@ -58,6 +58,12 @@ def _value(values: Any, row: int) -> Any:
     return float32(1) if values is None else values[row]
 
 
+@inner
+def _nearby(array: np.ndarray) -> np.ndarray:
+    """What another core has written comes much faster in order than a line here and there."""
+    return array.copy()
+
+
 @kernel(parallel=True)
 def add_block(block: Block, values: Any, sums: np.ndarray, totals: np.ndarray, first: bool) -> None:
     """Add a block's part to each row's totals, which start from 0 at the `first` block.
@@ -76,7 +82,7 @@ def _add_rows(
     entities, predictions = block.entities, totals[0]
     start, stop = block.stretches[stretch], block.stretches[stretch + 1]
     for k in range(len(sums)):
-        own, total = sums[k], totals[k]
+        own, total = _nearby(sums[k]), totals[k]
         for row in range(start, stop):
             part = _value(values, row) * own[entities[row]]
             before = float32(0) if first else total[row]
@@ -132,13 +138,13 @@ def _visit_rows(
     totals, errors, weights, outside = rows
     entities, start, stop = block.entities, block.stretches[stretch], block.stretches[stretch + 1]
     if k > 0:
-        total = totals[k - 1]
+        total, moves = totals[k - 1], _nearby(changes)
         for row in range(start, stop):
-            slope, shift = changes[entities[row], 0], changes[entities[row], 1]
+            slope, shift = moves[entities[row], 0], moves[entities[row], 1]
             errors[row] += slope * outside[row] + shift
             total[row] += _value(values, row) * slope
     if k < len(sums):
-        own, total, summed = sums[k], totals[k], moments[stretch]
+        own, total, summed = _nearby(sums[k]), totals[k], moments[stretch]
         summed[:] = 0
         for row in range(start, stop):
             entity, x, weight = entities[row], _value(values, row), weights[row]

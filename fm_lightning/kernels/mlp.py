@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from fm_lightning.kernels.compiling import match_threads
-from fm_lightning.kernels.product import WIDTH, multiply
+from fm_lightning.kernels.product import HIGH, LOW, multiply
 from fm_lightning.kernels.vectors import Zero
 from fm_lightning.nn.mlp import MLP
 
-NARROWEST = 2 * WIDTH
-"""On narrower layers BLAS is as fast."""
+SMALLEST = 256
+"""With fewer rows, inputs or outputs, BLAS is as fast."""
 PAYS = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 """Other CPUs have narrower vectors, and some a matrix unit that only BLAS can use."""
 
@@ -21,8 +21,8 @@ class KernelMLP(MLP):
 
     def layer(self, units: Tensor, weight: Tensor, bias: Tensor, first: bool) -> Tensor:
         plain = PAYS and units.is_cpu and units.dtype == torch.float32
-        wide = min(weight.shape) >= NARROWEST
-        if self.training and plain and wide and not torch.is_autocast_enabled("cpu"):
+        large = min(len(units), *weight.shape) >= SMALLEST
+        if self.training and plain and large and not torch.is_autocast_enabled("cpu"):
             return _Layer.apply(units, weight, bias, first)
         return super().layer(units, weight, bias, first)
 
@@ -42,5 +42,5 @@ class _Layer(torch.autograd.Function):
 def _product(sparse: Tensor, dense: Tensor) -> Tensor:
     out = dense.new_empty(len(sparse), dense.shape[1])
     left, right = sparse.detach().numpy(), dense.detach().contiguous().numpy()
-    multiply(Zero(WIDTH), match_threads(), left, right, out.numpy())
+    multiply((Zero(LOW), Zero(HIGH)), match_threads(), left, right, out.numpy())
     return out

@@ -12,26 +12,28 @@ from numba import int64, prange, uint64
 from fm_lightning.kernels.compiling import inner, kernel
 from fm_lightning.kernels.vectors import CACHE_LINE, load, store
 
-WIDTH = 64
-"""Columns that are summed at once, in registers. The right side must have at least as many."""
-DEPTH = 100
+LOW, HIGH = 64, 16
+WIDTH = LOW + HIGH
+"""Columns that are summed at once, as two vectors that leave AVX2 a few registers to spare.
+The right side must have at least as many."""
+DEPTH = 80
 """Rows of the right side that are used at once, which then fit in the first-level cache."""
 HEIGHT = 256
 """Rows of the left side that are used at once, whose sums then fit in the second-level cache."""
 
 
 @kernel(parallel=True)
-def multiply(zero: Any, threads: int, left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
-    """out = left @ right, the same for any number of threads. `zero` has the length WIDTH."""
+def multiply(zeros: Any, threads: int, left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    """out = left @ right, the same for any number of threads. `zeros` are LOW and HIGH long."""
     for thread in prange(threads):
         start = len(left) * int64(thread) // threads
         stop = len(left) * (int64(thread) + 1) // threads
-        _multiply_rows(zero, left, right, out, start, stop)
+        _multiply_rows(zeros, left, right, out, start, stop)
 
 
 @inner
 def _multiply_rows(
-    zero: Any, left: np.ndarray, right: np.ndarray, out: np.ndarray, start: int, stop: int
+    zeros: Any, left: np.ndarray, right: np.ndarray, out: np.ndarray, start: int, stop: int
 ) -> None:
     inputs, columns = right.shape
     flat_right, flat_out = right.ravel(), out.ravel()
@@ -47,15 +49,29 @@ def _multiply_rows(
             for strip in range(strips):
                 column = min(strip * WIDTH, columns - WIDTH)  # The last overlaps its neighbour.
                 for place in range(depth):
-                    store(panel, place, load(flat_right, (first + place) * columns + column, zero))
+                    taken = _load(flat_right, (first + place) * columns + column, zeros)
+                    _store(panel, place * WIDTH, taken)
                 for row in range(height):
-                    summed = load(sums, strip * HEIGHT + row, zero) if first else zero
+                    kept = (strip * HEIGHT + row) * WIDTH
+                    low, high = _load(sums, kept, zeros) if first else zeros
                     for at in range(ends[row], ends[row + 1]):
-                        summed += load(panel, places[at], zero) * amounts[at]
+                        more, amount = _load(panel, places[at], zeros), amounts[at]
+                        low, high = low + more[0] * amount, high + more[1] * amount
                     if first + depth < inputs:
-                        store(sums, strip * HEIGHT + row, summed)
+                        _store(sums, kept, (low, high))
                     else:
-                        store(flat_out, (top + row) * columns + column, summed)
+                        _store(flat_out, (top + row) * columns + column, (low, high))
+
+
+@inner
+def _load(flat: np.ndarray, start: int, like: Any) -> Any:
+    return load(flat, start, like[0]), load(flat, int64(start) + LOW, like[1])
+
+
+@inner
+def _store(flat: np.ndarray, start: int, vectors: Any) -> None:
+    store(flat, start, vectors[0])
+    store(flat, start + LOW, vectors[1])
 
 
 @inner
@@ -74,14 +90,14 @@ def _list_nonzeros(
     for row in range(height):
         for place in range(uint64(depth)):
             amount = left[uint64(top + row), uint64(first) + place]
-            places[count], amounts[count] = place, amount
+            places[count], amounts[count] = place * uint64(WIDTH), amount
             count += uint64(amount != 0)
         ends[row + 1] = count
 
 
 @inner
 def _aligned(rows: int) -> np.ndarray:
-    """A matrix of WIDTH columns that starts on a cache line."""
+    """Room for that many rows of WIDTH, which starts on a cache line."""
     room = np.empty(rows * WIDTH + CACHE_LINE, np.float32)
     start = -int64(room.ctypes.data) % CACHE_LINE // room.itemsize
-    return room[start : start + rows * WIDTH].reshape(rows, WIDTH)
+    return room[start : start + rows * WIDTH]

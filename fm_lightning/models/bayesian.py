@@ -17,7 +17,6 @@ from fm_lightning.models.network import MOST_RANK
 from fm_lightning.nn.table import Lookup
 
 SWEEPS_IN_AN_EPOCH = 20
-SWEEPS_IN_A_REPORT = 10
 BURN_IN = 15
 
 
@@ -148,14 +147,10 @@ class BayesianFM(Model):
 
     def on_train_batch_end(self, outputs: Any, batch: int, batch_idx: int) -> None:
         trainer = self.trainer
-        ending = (
-            not self.cursor.row or trainer.should_stop or trainer.global_step == trainer.max_steps
-        )
-        if ending or trainer.global_step % SWEEPS_IN_A_REPORT == 0:
-            labels, weights = self._sampler.labels_and_weights
-            self.reporter.add(self._latest, labels, weights, None)
+        stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
+        if stopping or not self.cursor.row:
+            self.reporter.add(self._latest, *self._sampler.labels_and_weights, None)
             self.reporter.report_training(self)
-        if ending:
             self._sampler.fold_into(self.table)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from fm_lightning.bayes.sampler import Sampler
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.loader import in_order
 from fm_lightning.features.encoder import Encoder
-from fm_lightning.models.search import choose_settings, held_out_loss
+from fm_lightning.models.search import choose_settings, first_guess, held_out_loss
 from fm_lightning.nn.link import Link
 from fm_lightning.nn.table import EmbeddingTable
 
@@ -26,17 +26,18 @@ def choose_prior(encoded: Encoded, encoder: Encoder, link: Link) -> float:
     rows are quick to sample, so there it is then raised for as long as a short run clearly gains.
     """
     rows = len(encoded.parts[0])
-    found = choose_settings(encoded, encoder, link, 16, 1024, {}, effort=0.08)
+    others = {k: v for k, v in first_guess(encoded, encoder).items() if k != "l2_factors"}
+    found = choose_settings(encoded, encoder, link, 16, 1024, others, effort=0.08)
     variance = 1 / (2 * found["l2_factors"] * rows)
     most = min(1, (8 / len(encoder.fields)) ** 4, (rows / FEW_ROWS) ** 2)
     prior = max(1e-3, min(most, 15 * variance))
     if rows < FEW_ROWS and len(encoded.parts[1]) >= SLICES and prior < 0.5:
         losses = _trial(encoded, encoder, link, prior)
         while prior < 0.5:
-            gains = losses - (others := _trial(encoded, encoder, link, min(1, 10 * prior)))
+            gains = losses - (raised := _trial(encoded, encoder, link, min(1, 10 * prior)))
             if not gains.mean() > 2 * gains.std() / math.sqrt(len(gains)):
                 break
-            prior, losses = min(1, 10 * prior), others
+            prior, losses = min(1, 10 * prior), raised
     return float(f"{prior:.2g}")
 
 

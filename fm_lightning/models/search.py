@@ -38,15 +38,8 @@ def choose_settings(
     falls: first by large steps, then by small ones, until the budget is spent.
     """
     rows, slots = len(encoded.parts[0]), max(2.0, encoded.frequencies.sum().item())
-    fields = max(2, len(encoder.fields))
-    # A penalty times the rows is a prior's precision. More fields share the same signal.
-    best = {
-        "l2_factors": 0.8 * fields**1.25 / rows,
-        "learning_rate": min(0.2, 0.7 / fields),
-        "l2_linear": 0.3 * fields**0.75 / rows,
-    }
+    best = first_guess(encoded, encoder) | given
     free = [name for name in best if name not in given]
-    best = {name: _rounded(value) for name, value in best.items()} | given
     highest = {name: 100 * value for name, value in best.items()} | {"learning_rate": 0.3}
     budget = max(FEWEST_TRIALS, effort * BUDGET / slots / rows)
     longest = int(min(30, max(1, budget // 8)))
@@ -71,6 +64,16 @@ def choose_settings(
                 ):
                     best = other
     return {name: best[name] for name in free}
+
+
+def first_guess(encoded: Encoded, encoder: Encoder) -> dict[str, float]:
+    """A penalty times the rows is a prior's precision. More fields share the same signal."""
+    rows, fields = len(encoded.parts[0]), max(2, len(encoder.fields))
+    return {
+        "l2_factors": _rounded(0.8 * fields**1.25 / rows),
+        "learning_rate": _rounded(min(0.2, 0.7 / fields)),
+        "l2_linear": _rounded(0.3 * fields**0.75 / rows),
+    }
 
 
 def held_out_loss(table: EmbeddingTable, link: Link, batch: Batch) -> Tensor:

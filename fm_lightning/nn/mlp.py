@@ -35,7 +35,8 @@ class MLP(nn.Module):
         units, scale = vectors.flatten(1), 1.0
         layer: Any
         for depth, layer in enumerate(self.hidden):
-            units = self.layer(units, layer.weight * scale, layer.bias, first=depth == 0)
+            weight = layer.weight if scale == 1 else layer.weight * scale
+            units = self.layer(units, weight, layer.bias, first=depth == 0)
             if self.training and self.masks.rate:
                 # Autograd need not know: the ReLU passes no gradient to a unit that is 0.
                 # The rest are scaled up through the next weights, which are far fewer.
