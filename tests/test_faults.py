@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from samples import CONFIGS, MODELS, assert_same, clicks, fit
+from samples import CONFIGS, EVERY_KIND, MODELS, assert_same, clicks, fit, trainer
 
 from fm_lightning import FM, InputError, Predictor, Table
 
@@ -175,11 +175,17 @@ def test_a_cut_off_checkpoint_is_named():
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_checkpoints_of_format_1_keep_their_scores(kind):
+def test_checkpoints_of_format_1_keep_their_scores_and_resume(kind):
     """They were trained on generated rows. A later release must open them as they are."""
     expected = json.loads((STORED / "scores.json").read_text())[kind.__name__]
-    scores = Predictor.load(STORED / f"{kind.__name__}.ckpt").predict(STORED / "generated_rows.csv")
-    np.testing.assert_allclose(scores, expected, atol=1e-5)
+    path, rows = STORED / f"{kind.__name__}.ckpt", STORED / "generated_rows.csv"
+    np.testing.assert_allclose(Predictor.load(path).predict(rows)[:8], expected, atol=1e-5)
+    model, fitter = (
+        kind.load_from_checkpoint(path, sweeps=12, backend="torch"),
+        trainer(max_epochs=3),
+    )
+    fitter.fit(model, Table(rows, "clicked", fields=EVERY_KIND, batch_size=64), ckpt_path=path)
+    assert fitter.global_step == 12
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ class OptionsCLI(LightningCLI):
     def __init__(self, command: str, options: Sequence[str]) -> None:
         self.command, self.options = command, options
         if options and (asked := re.fullmatch(r"--(model|data)\.help", options[-1])):
-            raise InputError(f"Name the class: {options[-1]} {choices(asked[1])}.")
+            print(f"Name the class: {options[-1]} {choices(asked[1])}.")
+            raise SystemExit(0)
         self.run: Run | None = None
         self.first_step = 0
         super().__init__(

@@ -23,7 +23,9 @@ HEIGHT = 256
 
 
 @kernel(parallel=True)
-def multiply(zeros: Any, threads: int, left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+def multiply(
+    zeros: Any, threads: int, left: np.ndarray, right: np.ndarray, out: np.ndarray
+) -> None:
     """out = left @ right, the same for any number of threads. `zeros` are LOW and HIGH long."""
     for thread in prange(threads):
         start = len(left) * int64(thread) // threads
@@ -85,7 +87,10 @@ def _list_nonzeros(
     amounts: np.ndarray,
     ends: np.ndarray,
 ) -> None:
-    """Of a block of `left`: row r's are from ends[r] up to ends[r + 1]. No branch, for speed."""
+    """Of a block of `left`: row r's are from ends[r] up to ends[r + 1].
+
+    A place is where its row of the panel starts. The loop has no branch, for speed.
+    """
     count = uint64(0)
     for row in range(height):
         for place in range(uint64(depth)):

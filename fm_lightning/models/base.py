@@ -176,7 +176,7 @@ class Model(Network):
         stored = checkpoint[KEY]
         with damage_reported("The checkpoint"):
             self.chosen = dict(stored["chosen"])
-            self.trained_on = Provenance(*stored["trained_on"])
+            self.trained_on = Provenance.from_state(stored["trained_on"])
             self.cursor.seed, self.cursor.epoch, self.cursor.row = map(int, stored["cursor"])
             self.optimizer_state = checkpoint.get("optimizer_states", [{"state": {}}])[0]["state"]
         self.reporter, self._warming = Reporter(self.link), False

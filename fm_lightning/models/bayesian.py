@@ -149,7 +149,8 @@ class BayesianFM(Model):
         trainer = self.trainer
         stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
         if stopping or not self.cursor.row:
-            self.reporter.add(self._latest, *self._sampler.labels_and_weights, None)
+            labels, weights = self._sampler.labels_and_weights
+            self.reporter.add(self._latest, labels, weights, None)
             self.reporter.report_training(self)
             self._sampler.fold_into(self.table)
 

@@ -1,7 +1,7 @@
 """What a model was trained on, so that it resumes on the same rows and is never tested on them."""
 
 import zlib
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -35,6 +35,10 @@ class Provenance(NamedTuple):
         split = zlib.crc32(trains[:end].data)
         rows, classes = data.encoded(encoder).checksum, _checksum(*data.class_names())
         return cls(_head(data, encoder), end, split, rows, data.batch_size, classes, data.variant)
+
+    @classmethod
+    def from_state(cls, stored: list[Any]) -> Self:
+        return cls._make(type(usual)(each) for usual, each in zip(cls(), stored, strict=True))
 
     def refuse_resuming(self, now: "Provenance") -> None:
         if (self.rows, self.batch_size) != (now.rows, now.batch_size):
