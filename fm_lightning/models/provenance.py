@@ -38,7 +38,8 @@ class Provenance(NamedTuple):
 
     @classmethod
     def from_state(cls, stored: list[Any]) -> Self:
-        return cls._make(type(usual)(each) for usual, each in zip(cls(), stored, strict=True))
+        *numbers, variant = stored
+        return cls._make([*map(int, numbers), str(variant)])
 
     def refuse_resuming(self, now: "Provenance") -> None:
         if (self.rows, self.batch_size) != (now.rows, now.batch_size):
