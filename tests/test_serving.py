@@ -1,6 +1,7 @@
 """Export, recommend, explain and warm start."""
 
 import json
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,7 @@ def through_onnx(frame):
         "item": frame.item.to_numpy(object),
         "price": frame.price.to_numpy(),
         "seen at": (frame["seen at"] - pd.Timestamp(0)).dt.total_seconds().to_numpy(),
-        "tags": pd.DataFrame(lists.tolist()).fillna("").to_numpy(object),
+        "tags": np.array(list(zip_longest(*lists, fillvalue="")), object).T,
     }
     return session.run(["score"], {each.name: raw[each.name] for each in session.get_inputs()})[0]
 
