@@ -127,14 +127,14 @@ def test_it_finds_planted_pairs_and_is_calibrated():
 @pytest.mark.searches
 def test_on_a_small_table_the_prior_rises_only_if_pairs_matter():
     rng = np.random.default_rng(0)
-    ids = rng.integers(0, 20, (3, 3000))
-    vectors = np.stack([rng.normal(0, 0.8, (20, 3))[each] for each in ids])
+    ids = rng.integers(0, 90, (2, 6000))
+    vectors = np.stack([rng.normal(size=(90, 3))[each] for each in ids])
     pairs = (vectors.sum(0) ** 2 - (vectors**2).sum(0)).sum(1) / 2
     priors = []
     for logit in (pairs, vectors.sum((0, 2))):
-        frame = pd.DataFrame(ids.T).assign(y=rng.logistic(logit) > 0)
+        frame = pd.DataFrame(ids.T).add_suffix("_id").assign(y=rng.logistic(logit) > 0)
         priors.append(fit(BayesianFM, Table(frame, "y"), sweeps=1)[0].chosen["prior"])
-    assert priors[0] > 0.02 > priors[1]
+    assert priors[0] > 0.1 > priors[1]
 
 
 def test_only_the_ratios_of_row_weights_count():

@@ -4,9 +4,8 @@ import math
 from itertools import islice
 
 import torch
-from torch import Tensor
 
-from fm_lightning.batch import Batch, Cursor
+from fm_lightning.batch import Cursor, Rows
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.loader import EVALUATION_BATCH, ROWS_IN_A_GROUP, Loader, in_order
 from fm_lightning.features.encoder import Encoder
@@ -76,10 +75,15 @@ def first_guess(encoded: Encoded, encoder: Encoder) -> dict[str, float]:
     }
 
 
-def held_out_loss(table: EmbeddingTable, link: Link, batch: Batch) -> Tensor:
-    """That of the table as a plain FM."""
-    lookup = table(batch)
-    return link.loss(lookup.linear + lookup.pairs + (0 if link.regression else link.offset), batch)
+def validation_loss(table: EmbeddingTable, link: Link, rows: Rows) -> float:
+    """That of the table as a plain FM. Infinite if it has diverged."""
+    total = weight = 0.0
+    for batch in islice(in_order(rows), MOST_VALIDATION_ROWS // EVALUATION_BATCH):
+        lookup = table(batch)
+        share = len(batch.labels) if batch.weights is None else batch.weights.sum().item()
+        raw = lookup.linear + lookup.pairs + (0 if link.regression else link.offset)
+        total, weight = total + link.loss(raw, batch).item() * share, weight + share
+    return total / weight if weight and math.isfinite(total) else math.inf
 
 
 def _rounded(value: float) -> float:
@@ -111,11 +115,7 @@ def _trial(
         loader = Loader(train, batch_size, Cursor(0, epoch, group=group))
         for batch in islice(loader, MOST_TRIAL_ROWS // loader.stride + 1):
             table.train_fm(batch, link, batch_size, squares, settings["learning_rate"])
-        total = weight = 0.0
-        for batch in islice(in_order(val), MOST_VALIDATION_ROWS // EVALUATION_BATCH):
-            share = len(batch.labels) if batch.weights is None else batch.weights.sum().item()
-            total, weight = total + held_out_loss(table, link, batch).item() * share, weight + share
-        losses.append(total / weight if weight and math.isfinite(total) else math.inf)
+        losses.append(validation_loss(table, link, val))
         if min(losses[:-2], default=math.inf) <= min(losses[-2:]):
             break
     return min(losses), len(losses) - 1
