@@ -57,7 +57,7 @@ class Predictor:
     @property
     def columns(self) -> list[str]:
         """The columns that rows must have. Their order, letter case and spaces do not matter."""
-        return self.model.encoder.columns
+        return list(self.model.encoder.columns)
 
     @property
     def unknown(self) -> dict[str, float]:
