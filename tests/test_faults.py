@@ -124,6 +124,15 @@ def test_divergence_keeps_the_last_good_checkpoint(cli, refusal, command):
     assert_same(weights(RUN), before)
 
 
+RESUMING = ["fit", "--data=Table", "--data.path", STORED / "generated_rows.csv"]
+RESUMING += [
+    "--data.label=clicked",
+    "--data.batch_size=64",
+    "--trainer.max_epochs=3",
+    "--ckpt_path",
+]
+
+
 class Intruder:
     def __reduce__(self):
         return Path.touch, (Path("intruded"),)
@@ -140,7 +149,7 @@ def with_encoder(checkpoint, old, new):
     [
         (lambda c: c.update(extra=Intruder()), "not a checkpoint"),
         (lambda c: c.pop("fm_lightning"), "not a checkpoint"),
-        (lambda c: c["fm_lightning"].update(format=2), "Upgrade fm-lightning"),
+        (lambda c: c["fm_lightning"].update(format=99), "Upgrade fm-lightning"),
         (lambda c: c["fm_lightning"].update(model="intruder.Model"), "holds a intruder.Model"),
         (lambda c: c["hyper_parameters"].update(_instantiator="intruder.run"), "_instantiator"),
         (
@@ -154,9 +163,7 @@ def with_encoder(checkpoint, old, new):
         (lambda c: c["optimizer_states"][0]["state"][2].update(sum=torch.zeros(2, 2)), "damaged"),
     ],
 )
-def test_a_checkpoint_runs_nothing_and_is_not_believed(
-    refusal, command, damage, message, monkeypatch
-):
+def test_a_checkpoint_runs_nothing_and_is_not_believed(refusal, damage, message, monkeypatch):
     Path("intruder.py").write_text("open('intruded', 'w')")
     monkeypatch.syspath_prepend(".")
     checkpoint = torch.load(STORED / "FM.ckpt")
@@ -164,8 +171,13 @@ def test_a_checkpoint_runs_nothing_and_is_not_believed(
     torch.save(checkpoint, "theirs.ckpt")
     with pytest.raises(InputError, match=message):
         Predictor.load("theirs.ckpt")
-    refusal(*command, "--ckpt_path", "theirs.ckpt")
+    refusal(*RESUMING, "theirs.ckpt")
     assert not Path("intruded").exists()
+
+
+def test_the_same_checkpoint_undamaged_is_taken(cli):
+    torch.save(torch.load(STORED / "FM.ckpt"), "theirs.ckpt")
+    assert "Resuming theirs.ckpt" in cli(*RESUMING, "theirs.ckpt").out
 
 
 def test_a_cut_off_checkpoint_is_named():
