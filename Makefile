@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test bench accuracy
+.PHONY: train test test-lowest bench accuracy sweep
 
 train: .venv/installed
 	$(BIN)/python train.py fit --config configs/fm_context.yaml
@@ -13,6 +13,12 @@ test: .venv/installed
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4
 
+test-lowest: .venv-lowest/installed
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest -q --numprocesses auto --maxprocesses 4
+
+sweep: .venv/installed
+	$(BIN)/python benchmarks/sweep.py
+
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/speed.py
 
@@ -23,6 +29,15 @@ accuracy: .venv/installed .venv-peers/installed
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet wheel 'setuptools<80' numpy
 	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
+	touch $@
+
+# Each lower bound of pyproject.toml as a pin, and torch as in constraints.txt.
+.venv-lowest/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear .venv-lowest
+	grep -oE '"[a-z-]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | grep -vE '"(torch|setuptools)>' \
+		| sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-lowest/pins.txt
+	grep '^torch==' constraints.txt >> .venv-lowest/pins.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/pins.txt --editable '.[dev]'
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt

@@ -1,6 +1,7 @@
 """The exceptions that stand for a user's mistake, and help in wording them."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -10,9 +11,17 @@ from numbers import Integral
 class InputError(ValueError):
     """A file or an option is wrong. The message names it, and the remedy."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class DivergedError(InputError):
     """The loss has run away."""
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a name from a file cannot steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Threads for work in which Arrow, NumPy or Numba let go of the GIL."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -28,3 +30,10 @@ def one_ahead(items: Iterable[T]) -> Iterator[T]:
         while (item := coming.result()) is not None:
             coming = pool.submit(next, iterator, None)
             yield item
+
+
+@cache
+def prepare_for_forks() -> None:
+    """Have a forked child compute on one thread. GNU OpenMP hangs there once the parent used it."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))

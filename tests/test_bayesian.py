@@ -47,10 +47,9 @@ def test_a_sweep_draws_each_parameter_from_its_conditional_written_out(problem):
     dimensions = np.vstack([formula(x, ours), ours[1:] @ x.T]).astype(np.float32)
     rows = gibbs.RowState(dimensions, errors, w, np.empty_like(errors))
     priors = gibbs.Priors(2.0, means.astype(float), precisions, normals, 0.0)
-    for block, values, (members, _) in zip(
-        design.blocks, design.values, design.members, strict=True
-    ):
-        sums = (members @ design.expansion @ ours.T).T.copy()
+    entities = np.split(design.members[0].toarray(), design.block_starts)
+    for block, values, members in zip(design.blocks, design.values, entities, strict=True):
+        sums = (members @ (design.expansion @ ours.T)).T.copy()
         gibbs.draw_block(True, block, values, sums, rows, ours, priors)
         for k in range(3):
             for j in block.columns:

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from samples import assert_same, records
 
 from fm_lightning import InputError
-from fm_lightning.features.categories import Categorical, Cross, Hashed, List
+from fm_lightning.features.categories import Categorical, Cross, Hashed
 from fm_lightning.features.encoder import Encoder
+from fm_lightning.features.lists import List
 from fm_lightning.features.numbers import Bucketed, Number
 from fm_lightning.features.times import Day, Hour, Weekday
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.special import ndtri
 
 from fm_lightning.bayes.design import Design
 from fm_lightning.bayes.probit import probit_errors
@@ -12,6 +13,8 @@ from fm_lightning.kernels.gibbs import Priors, RowState, add_block, draw_block
 
 START_SPREAD = 0.1
 OVERSHOOT = 0.6
+CORRECTION = 0.3
+"""The scale of a warm start's priors. At 1, a day's noise outweighs what it adds."""
 
 
 class Sample(NamedTuple):
@@ -43,7 +46,9 @@ class Chain:
         spread = START_SPREAD * min(1, prior) ** 0.25
         self.parameters = np.random.default_rng(seed).normal(0, spread, shape).astype(np.float32)
         self.parameters[0] = 0
-        self.bias, self.sweeps = 0.0, 0
+        self.sweeps, mean = 0, np.average(targets, weights=design.weights)
+        self.bias = float(ndtri(mean)) if probit else 0.0
+        """It starts at the click rate. From 0, a low one would take hundreds of sweeps."""
         self.known: np.ndarray | float = 0.0
         """What an earlier model adds to each row's prediction."""
         self._totals = np.empty((1 + rank, len(targets)), np.float32)
@@ -51,6 +56,12 @@ class Chain:
         self._unheld = np.ones(shape[1], bool)
         for block in design.blocks:
             self._unheld[block.columns] = False
+
+    def add_to(self, known: np.ndarray) -> None:
+        """Sample only a correction to an earlier model's predictions, which is likely small."""
+        self.known, self.rates = known, self.rates * CORRECTION**2
+        if not self.sweeps:
+            self.bias, self.parameters = 0.0, self.parameters * np.float32(CORRECTION)
 
     def begin_sweep(self) -> tuple[Sample, Callable[[bool], None]]:
         """The present state, whose sums a sweep needs anyway, and the call that draws the next.
@@ -61,7 +72,8 @@ class Chain:
         self.sweeps += 1
         generator = np.random.default_rng([self.seed, self.sweeps])
         table = _added_up(design.expansion, design.squared, parameters.T)
-        sums = [_added_up(*each, table).T.copy() for each in design.members]
+        entities = _added_up(*design.members, table)
+        sums = [each.T.copy() for each in np.split(entities, design.block_starts)]
         blocks = list(zip(design.blocks, design.values, sums, strict=True))
         for at, block in enumerate(blocks):
             add_block(*block, self._totals, at == 0)

@@ -30,10 +30,15 @@ class Design:
         sizes: Each field's number of features.
         history: Pairs of fields. Each feature of the first also gets the features of the second
             that it occurs with, each with the value 1/√n.
+        counted: Whether the rows' weights are numbers of events.
     """
 
     def __init__(
-        self, some_rows: Sequence[Rows], sizes: Sequence[int], history: Sequence[tuple[int, int]]
+        self,
+        some_rows: Sequence[Rows],
+        sizes: Sequence[int],
+        history: Sequence[tuple[int, int]],
+        counted: bool = False,
     ) -> None:
         def joined(name: str) -> np.ndarray:
             parts = [getattr(rows, name) for rows in some_rows]
@@ -45,8 +50,8 @@ class Design:
             )
 
         self.labels, self.weights, self.grades = map(joined, ("labels", "weights", "grades"))
-        # Only their ratios count, as for the other models. Tiny ones would leave only the prior.
-        self.weights /= self.weights[self.weights > 0].mean()
+        if not counted:  # Only their ratios matter. Tiny ones would leave only the prior.
+            self.weights /= self.weights[self.weights > 0].mean()
         self.total_weight = self.weights.sum(dtype=float)
         offsets = np.cumsum([0, *sizes])
         fields = list(_fields(some_rows, offsets[-1]))
@@ -77,8 +82,11 @@ class Design:
 
         parts = _merged(fields, np.diff(self.expansion.indptr))
         self.blocks = [self._block(part) for part in parts]
-        self.members = [(each := part.features.astype(np.float32), each.power(2)) for part in parts]
-        """For each block, (entities, table rows): what makes up each entity, and that squared."""
+        members = sparse.vstack([part.features for part in parts], "csr", np.float32)
+        self.members = members, members.power(2)
+        """(all blocks' entities, table rows): what makes up each entity, and that squared."""
+        self.block_starts = np.cumsum([part.features.shape[0] for part in parts])[:-1]
+        """Where the entities of each block after the first begin."""
         self.values = [part.values for part in parts]
         """For each block, None; or the values of a plain number, which is a block by itself."""
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from fm_lightning.bayes.chain import Sample
 
@@ -79,12 +80,19 @@ class Posterior:
         predictions, chances = self.watched / self.samples
         inputs = torch.stack([predictions, torch.ones_like(predictions)], 1)
         start = line = inputs.new_tensor([1.7, 0])
-        for _ in range(6):  # Newton's method, held near the textbook line by a little ridge.
+
+        def loss(line: Tensor) -> Tensor:
+            """A little ridge holds it near the textbook line."""
+            fit = binary_cross_entropy_with_logits(inputs @ line, chances, reduction="sum")
+            return fit + (line - start).square().sum() / 2
+
+        for _ in range(20):  # Newton's method. From far off, a full step would overshoot.
             fitted = (inputs @ line).sigmoid()
             curvature = inputs.T @ (inputs * (fitted * (1 - fitted))[:, None]) + torch.eye(2)
-            line = line - torch.linalg.solve(
-                curvature, inputs.T @ (fitted - chances) + line - start
-            )
+            step = torch.linalg.solve(curvature, inputs.T @ (fitted - chances) + line - start)
+            if step.norm() < 1e-6:
+                break
+            line = min((line - step / 2**halvings for halvings in (0, 1, 3, 6)), key=loss)
         return max(0, line[0].item()), line[1].item()
 
     def state(self) -> dict[str, Any]:

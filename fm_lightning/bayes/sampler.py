@@ -26,6 +26,7 @@ class Sampler:
     def __init__(
         self,
         rows: Sequence[Rows],
+        counted: bool,
         sizes: Sequence[int],
         history: Sequence[tuple[int, int]],
         link: Link,
@@ -38,7 +39,7 @@ class Sampler:
 
         With `graded`, a second chain learns the rows' grades, and both go into the posterior.
         """
-        design = Design(rows, sizes, history)
+        design = Design(rows, sizes, history, counted)
         self.rows, self.probit = rows, not link.regression
         self.unit = PROBIT_TO_LOGIT if self.probit else 1.0
         self.earlier: list[Tensor] = []
@@ -75,7 +76,7 @@ class Sampler:
         lookups = (table(batch) for rows in self.rows for batch in in_order(rows))
         outputs = torch.cat([each.linear + each.pairs for each in lookups]).numpy()
         for chain in self.chains:
-            chain.known = outputs / np.float32(self.unit)
+            chain.add_to(outputs / np.float32(self.unit))
 
     @torch.no_grad()
     def fold_into(self, table: EmbeddingTable) -> None:

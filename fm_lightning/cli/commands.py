@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fm_lightning.cli.parser import Parser, with_names_as_text
+from fm_lightning.cli.report import say
 from fm_lightning.data.cache import VARIABLE, cache_root, cached_folders
 from fm_lightning.data.movielens import MovieLens
 from fm_lightning.errors import InputError
@@ -39,11 +40,15 @@ def predict(
     """
     predictor = _load(ckpt_path, output, decimal, date_format)
     rows = predictor.write_scores(input, output, keep or ())
+    _show_unknown(predictor)
+    say(f"\nWrote {rows:,} scores to {output}.")
+
+
+def _show_unknown(predictor: Predictor) -> None:
     width = max(5, *map(len, predictor.unknown))
-    print(f"{'field':{width}}  unknown")
+    say(f"{'field':{width}}  unknown")
     for name, share in predictor.unknown.items():
-        print(f"{name:{width}}  {share:7.1%}")
-    print(f"\nWrote {rows:,} scores to {output}.")
+        say(f"{name:{width}}  {share:7.1%}")
 
 
 def recommend(
@@ -81,15 +86,18 @@ def recommend(
             raise InputError("--user is for a model of MovieLens. Give --input and --items.")
         query, films, rated = MovieLens(root, variant, context=True).films_for(user)
         for film in predictor.recommend(query, films, k, rated).itertuples():
-            print(f"{film.rank:3}  {film.score:.3f}  {film.title}")
+            say(f"{film.rank:3}  {film.score:.3f}  {film.title}")
         return
     if user is not None or not (input and items and output):
         raise InputError("Give --input, --items and --output; or, for MovieLens, only --user.")
     best = Recommender(predictor.model, predictor.spelling, input, items, k, exclude, exclude_on)
-    rows = write_table(counted(best.tables(), "ranking"), best.names, Path(output), best.sheets)
+    tables = counted(predictor.ranked(best), "ranking")
+    rows = write_table(tables, best.names, Path(output), best.sheets)
+    _show_unknown(predictor)
+    say("")
     if best.past:
-        print(f"Left out the pairs of {' and '.join(best.past.names)} in {exclude}.")
-    print(f"Wrote {rows:,} recommendations to {output}.")
+        say(f"Left out the pairs of {' and '.join(best.past.names)} in {exclude}.")
+    say(f"Wrote {rows:,} recommendations to {output}.")
 
 
 def explain(
@@ -112,10 +120,10 @@ def explain(
     explainer, sheets = Explainer(predictor.model), open_rows(input, predictor.columns)
     tables = counted(explainer.tables(sheets, predictor.spelling), "explaining")
     rows = write_table(tables, explainer.NAMES, Path(output), sheets) // len(explainer.terms)
-    print("spread  term")
+    say("spread  term")
     for term, spread in islice(explainer.importance().items(), 15):
-        print(f"{spread:6.3f}  {term}")
-    print(f"\nThe spread is a term's standard deviation. Wrote {rows:,} rows' terms to {output}.")
+        say(f"{spread:6.3f}  {term}")
+    say(f"\nThe spread is a term's standard deviation. Wrote {rows:,} rows' terms to {output}.")
 
 
 def export(ckpt_path: str, output: str) -> None:
@@ -133,8 +141,8 @@ def export(ckpt_path: str, output: str) -> None:
     forms = input_forms(predictor.model.encoder)
     for form, wording in FORMS.items():
         if names := [name for name in forms if forms[name] == form]:
-            print(f"{', '.join(names)}\n  {wording}")
-    print(f"\nWrote {output}. On test cases it is within {difference:.0e} of the checkpoint.")
+            say(f"{', '.join(names)}\n  {wording}")
+    say(f"\nWrote {output}. On test cases it is within {difference:.0e} of the checkpoint.")
 
 
 def _load(
@@ -152,14 +160,14 @@ def cache(clear: bool = False) -> None:
     Args:
         clear: Delete it.
     """
-    print(f"The cache is in {cache_root()}. {VARIABLE} moves it.")
+    say(f"The cache is in {cache_root()}. {VARIABLE} moves it.")
     for folder in cached_folders():
         size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
         about = "".join(path.read_text("utf-8").strip() for path in folder.glob("about"))
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(folder.stat().st_mtime))
         if clear:
             shutil.rmtree(folder)
-        print(f"{size / 1e6:10,.1f} MB  used {used}  {about}{'  (deleted)' * clear}")
+        say(f"{size / 1e6:10,.1f} MB  used {used}  {about}{'  (deleted)' * clear}")
 
 
 COMMANDS: dict[str, Callable[..., None]] = {

@@ -16,14 +16,15 @@ from fm_lightning.cli.options import OptionsCLI
 from fm_lightning.cli.progress import Progress
 from fm_lightning.cli.runs import Run
 from fm_lightning.data.module import DataModule
-from fm_lightning.data.splits import TRAIN
+from fm_lightning.data.splits import TEST, TRAIN
 from fm_lightning.errors import InputError, require
 from fm_lightning.files import replacing
 from fm_lightning.models.base import Model
 from fm_lightning.models.descent import GradientModel
+from fm_lightning.models.network import refuse_if_too_large
 from fm_lightning.nn.link import Link
 
-CONFIG_FORMAT = 1
+CONFIG_FORMAT = 2
 ROWS_BETWEEN_VALIDATIONS, MOST_VALIDATIONS = 250_000, 8
 
 
@@ -49,13 +50,19 @@ class ConfiguredCLI(OptionsCLI):
         self.datamodule = self._get(self.config_init, "data")
         # Before a folder is made, so that a mistake in the data leaves no empty run behind.
         data = self.datamodule
+        warm = self.command == "fit" and not self.settings.ckpt_path and self.settings.warm_start
+        if path := self.settings.ckpt_path or warm:
+            self.model = Model.load_from_checkpoint(path, **self.model.hparams)
+            self.model.introduce(data)
+            data.chunks[0].select(self.model.encoder.columns, data.title)
         report.say(report.describe(data))
-        if self.command == "fit" and self.settings.warm_start and not self.settings.ckpt_path:
-            start = Model.load_from_checkpoint(self.settings.warm_start, **self.model.hparams)
-            data.adopt_fields(start.encoder)
-            data.chunks[0].select(start.encoder.columns, data.title)
-            self.model = start.warm_copy()
-        elif self.command == "fit" and not self.settings.ckpt_path:
+        if warm:
+            data.adopt_fields(self.model.encoder)
+            data.refuse_measuring(TEST)
+            if data.seen.any():
+                report.say(report.describe_seen(data))
+        elif not path:
+            refuse_if_too_large(data.encoder.size, self.model.rank)
             data.encoded(data.encoder)
             if _is_first_process() and (explanation := data.explain_fields()):
                 report.say(f"\n{explanation}")
@@ -90,9 +97,14 @@ class ConfiguredCLI(OptionsCLI):
         unsaved = given["fast_dev_run"] or given["enable_checkpointing"] is False
         if self.command != "fit" or unsaved or not self.makes_runs:
             given["enable_checkpointing"] = False
+            # Under SLURM, Lightning resumes from any hpc_ckpt_N.ckpt in this folder.
+            given["default_root_dir"] = self.runs_folder()
         else:
             claim = Run.create if _is_first_process() else Run
             self.run = self.run or claim(self.runs_folder())
+            given["default_root_dir"] = self.run.folder
+            if (marker := self.job_marker(self.run)) and _is_first_process():
+                marker.touch()
             self.checkpoints = BestAndLast(self.run, self.monitor, self.settings.save_minutes)
             callbacks += [
                 self.checkpoints,

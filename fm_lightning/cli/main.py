@@ -13,7 +13,7 @@ from fm_lightning import __version__
 from fm_lightning.cli import commands
 from fm_lightning.cli.training import TrainingCLI
 from fm_lightning.cli.tuning import TuningCLI
-from fm_lightning.errors import InputError, suggest
+from fm_lightning.errors import InputError, printable, suggest
 
 USAGE = """usage: fm-lightning COMMAND [options]
 
@@ -50,7 +50,7 @@ def main(args: Sequence[str] | None = None) -> None:
                 hint = suggest(command, [*TrainingCLI.COMMANDS, "tune", *commands.COMMANDS])
                 raise InputError(f"There is no command {command!r}. {hint}")
         except (InputError, MisconfigurationException, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            print(printable(f"error: {error}"), file=sys.stderr)
             raise SystemExit(2) from None
         except KeyboardInterrupt:
             print("\nInterrupted.", file=sys.stderr)
@@ -74,7 +74,9 @@ def _plain_messages() -> Iterator[None]:
     sys.unraisablehook = lambda it: isinstance(it.exc_value, UnicodeDecodeError) or lost(it)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: ours.warning("warning: %s", message)
+            warnings.showwarning = lambda message, *_: ours.warning(
+                printable(f"warning: {message}")
+            )
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             warnings.filterwarnings("ignore", "GPU available but not used")
             warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`, callbacks")

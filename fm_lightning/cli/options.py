@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+import os
 import re
 from argparse import SUPPRESS
 from collections.abc import Sequence
@@ -15,8 +16,10 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from fm_lightning.cli.parser import Parser, choices, with_names_as_text
 from fm_lightning.cli.runs import Run, find_checkpoint
+from fm_lightning.data.cache import digest
 from fm_lightning.data.module import DataModule
 from fm_lightning.errors import InputError, require_whole
+from fm_lightning.files import refuse_url
 from fm_lightning.models.base import Model
 from fm_lightning.models.checkpoint import KEY, read_checkpoint, subclasses
 
@@ -120,7 +123,7 @@ class OptionsCLI(LightningCLI):
             settings.trainer.accumulate_grad_batches, "--trainer.accumulate_grad_batches", 1
         )
         settings.name = settings.name or self._default_name()
-        given = settings.ckpt_path or (None if self.command == "fit" else "best")
+        given = settings.ckpt_path or (self._requeued() if self.command == "fit" else "best")
         if given:
             # A fit on a run's config makes a newer run, and that is then the one to resume.
             own = None if self.command == "fit" else Run.configured_by(self._config_files())
@@ -134,6 +137,19 @@ class OptionsCLI(LightningCLI):
         if not self.settings.model:
             raise InputError(f"Give --config FILE, or --model: {choices('model')}.")
 
+    def job_marker(self, run: Run) -> Path | None:
+        """Under SLURM, a file that marks the run as this job's and this command's until it ends."""
+        job = os.environ.get("SLURM_JOB_ID")
+        return run.folder / f".slurm-{digest(job, list(self.options))}" if job else None
+
+    def _requeued(self) -> Path | None:
+        """The last checkpoint of this job's own unfinished run."""
+        for run in Run.versions(self.runs_folder()).values():
+            marker = self.job_marker(run)
+            if marker and marker.exists() and run.checkpoint("last").exists():
+                return run.checkpoint("last")
+        return None
+
     def _config_files(self) -> list[Path]:
         return [Path(str(each)) for each in self.settings.config or [] if each]
 
@@ -144,9 +160,8 @@ class OptionsCLI(LightningCLI):
         return "_".join(_class_name(each) for each in chosen if each).lower()
 
     def runs_folder(self) -> Path:
-        return Path(
-            self.settings.trainer.default_root_dir or "runs", self.settings.name
-        ).expanduser()
+        refuse_url(root := Path(self.settings.trainer.default_root_dir or "runs"))
+        return (root / self.settings.name).expanduser()
 
     def typed_settings(self) -> list[str]:
         """The model's arguments that were given as options, and not in a file."""

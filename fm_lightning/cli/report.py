@@ -8,9 +8,8 @@ from lightning.pytorch.utilities import rank_zero_only
 from fm_lightning.cli.runs import Run
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.splits import TEST, VAL
+from fm_lightning.errors import printable
 from fm_lightning.models.base import Model
-
-say = rank_zero_only(print)
 
 NUMBERS = {"rmse": "RMSE", "mae": "MAE"}
 CLICKS = {"auroc": "AUROC", "bce": "log loss", "accuracy": "accuracy"}
@@ -21,9 +20,20 @@ MORE = {
 }
 
 
+@rank_zero_only
+def say(text: str) -> None:
+    print(printable(text))
+
+
 def describe(data: DataModule) -> str:
     train, val, test = data.sizes
     return f"Data: {data.title}. {train:,} training, {val:,} validation and {test:,} test rows."
+
+
+def describe_seen(data: DataModule) -> str:
+    return (
+        f"The old model may have trained on {data.seen.sum():,} of them. None of those is held out."
+    )
 
 
 def results(
@@ -40,6 +50,11 @@ def results(
     more = {name: figures.get(f"{stage}/{key}") for key, name in MORE.items()}
     if listed := [f"{name} {value:.4f}" for name, value in more.items() if value is not None]:
         lines.append(f"({', '.join(listed)})")
+    if model.link.regression:
+        return "\n".join([*lines, "The constant is the training rows' mean."])
+    lines.append("The constant is the training rows' click rate.")
+    if f"{stage}/normalized_entropy" in figures:
+        lines[-1] += " Normalized entropy is against the test rows' own."
     return "\n".join(lines)
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -59,24 +60,27 @@ class TrainingCLI(ConfiguredCLI):
         figures |= (tested := self._measure(trainer.test, model, best))
         if self.settings.warm_start:
             loggers, trainer.loggers = trainer.loggers, []
-            old = self._measure(
-                trainer.test, Model.load_from_checkpoint(self.settings.warm_start), None
-            )
+            path = self.settings.warm_start
+            with warnings.catch_warnings(action="ignore"):  # Those of the new model are said.
+                old = self._measure(trainer.test, Model.load_from_checkpoint(path), path)
+            model.introduce(self.datamodule)
             trainer.loggers = loggers
         if not trainer.is_global_zero:
             return
+        if marker := self.job_marker(run):
+            marker.unlink(missing_ok=True)
         figures |= {f"old/{name}": value for name, value in old.items()}
         figures |= {f"chosen/{name}": value for name, value in model.chosen.items()}
         with replacing(run.metrics) as path:
             path.write_text(json.dumps(dict(sorted(figures.items())), indent=2) + "\n")
         if tested:
-            print(report.results(model, "test", tested, old))
+            report.say(report.results(model, "test", tested, old))
         if isinstance(curves := trainer.logger, Curves):
             sample = self.datamodule.sample.select(model.encoder.columns, self.datamodule.title)
             draw_pairs(curves.experiment, model, sample, trainer.global_step)
             project_vectors(curves.experiment, model)
             curves.finalize("success")
-        print(report.whereabouts(run, checkpoints.best_step, isinstance(curves, Curves)))
+        report.say(report.whereabouts(run, checkpoints.best_step, isinstance(curves, Curves)))
 
     def validate(self, model: Model, datamodule: DataModule, ckpt_path: str) -> None:
         self._report(self.trainer.validate, "val", ckpt_path)

@@ -64,7 +64,7 @@ class Criteo(DataModule):
         if path and generated:
             raise InputError("Give either --data.path or --data.generated true, not both.")
         sample = Path(root, "criteo", "generated.txt" if generated else "dac_sample.txt")
-        self.path, self.given = Path(path or sample).expanduser(), bool(path)
+        self.path, self.own_copy = Path(path or sample).expanduser(), bool(path)
         self.generated, self.counts, self.min_count = generated, counts, min_count
 
     @property
@@ -75,7 +75,7 @@ class Criteo(DataModule):
 
     def sources(self) -> tuple[list[Path], None]:
         if not self.path.exists():
-            if self.given:
+            if self.own_copy:
                 raise InputError(f"{self.path} does not exist.")
             if self.generated:
                 write_click_log(self.path, GENERATED_ROWS)

@@ -36,6 +36,7 @@ def find_header(path: Path, wanted: Collection[str]) -> Layout:
 
     If none names any, it is the first line with the most cells.
     """
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * BLOCK_BYTES))
     with worded(path), _open(path) as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape", newline="")
         head = list(islice(text, HEAD_LINES))
@@ -134,7 +135,6 @@ def _line_breaks(batch: pa.RecordBatch) -> np.ndarray:
 
 def _refuse_open_quotes(path: Path, layout: Layout) -> None:
     """Arrow lets a stray quote take the rows below into its cell. Python's reader does not."""
-    csv.field_size_limit(BLOCK_BYTES)
     with _open(path) as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig", errors="replace", newline="")
         lines = islice(text, layout.skip, None)
@@ -165,7 +165,7 @@ def worded(path: Path, ragged: Sequence[pyarrow.csv.InvalidRow] = ()) -> Iterato
             raise InputError(f"{path}, line {line[1]}: {NOT_UTF8}") from None
         if "Empty CSV" in str(error) or "Could not skip initial" in str(error):
             return
-        if "straddl" in str(error):
+        if "straddl" in str(error) or "field limit" in str(error):
             problem = "a row of over 2 MB, or a quote that is never closed"
             raise InputError(f"{path} has {problem}.") from None
         raise InputError(f"{path} cannot be read: {error}.") from None

@@ -27,6 +27,21 @@ class Encoded(NamedTuple):
     """The training labels' mean and standard deviation."""
     checksum: int
     """Of the training rows as they are encoded."""
+    counted: bool = False
+    """Whether a row's weight is the number of events that it stands for."""
+
+    def events(self, part: int) -> float:
+        """How many observations the part holds."""
+        rows = self.parts[part]
+        return float(rows.weights.sum()) if self.counted and rows.weights is not None else len(rows)
+
+    def evidence(self, part: int, regression: bool) -> float:
+        """How many of those have the rarer label. For numbers, half of all."""
+        rows = self.parts[part]
+        if regression or rows.labels is None:
+            return self.events(part) / 2
+        clicks = rows.labels * (rows.weights if self.counted and rows.weights is not None else 1)
+        return min(float(clicks.sum()), self.events(part) - float(clicks.sum()))
 
     def raw_constant(self, regression: bool) -> float:
         """The best raw output that knows nothing of a row."""
@@ -56,9 +71,9 @@ def save_encoded(chunks: Iterable[tuple[Rows, np.ndarray]], features: int, folde
     torch.save(statistics, folder / "statistics.pt")
 
 
-def open_encoded(folder: Path, features: int) -> Encoded:
+def open_encoded(folder: Path, features: int, counted: bool) -> Encoded:
     parts = [_open(folder / str(part), features) for part in (TRAIN, VAL, TEST)]
-    return Encoded(parts, *torch.load(folder / "statistics.pt", weights_only=True))
+    return Encoded._make([parts, *torch.load(folder / "statistics.pt", weights_only=True), counted])
 
 
 def _append(rows: Rows, folder: Path) -> None:

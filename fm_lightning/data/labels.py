@@ -1,5 +1,6 @@
 """Labels and weights, as people write them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple, Self
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fm_lightning.batch import Rows
 from fm_lightning.errors import InputError
 from fm_lightning.features.parsing import as_ids, as_numbers
 from fm_lightning.features.records import Column
@@ -73,3 +75,24 @@ def as_targets(column: Column) -> np.ndarray:
     if (bad := ~(np.abs(numbers) < 1e30)).any():
         column.refuse(bad, "but a label is a finite number.")
     return numbers[column.codes]
+
+
+def contradicting_rate(rows: Rows, usual: float, kept: float, restored: bool) -> float | None:
+    """The rows' click rate, if it shows that they were not sampled as the log was.
+
+    Args:
+        usual: The log's click rate.
+        kept: The share of its non-clicks that the log kept.
+        restored: Whether the weights of these rows' non-clicks have been divided by that.
+    """
+    clicked = np.asarray(rows.labels) > 0
+    weights = np.ones(len(rows)) if rows.weights is None else rows.weights.numpy()
+    clicks, others = float(weights[clicked].sum()), float(weights[~clicked].sum())
+    others *= kept if restored else 1
+    if not (clicks and others and 0 < usual < 1):
+        return None
+    gap = abs(math.log(clicks / others) - math.log(usual / (1 - usual)))
+    error = math.sqrt(1 / clicked.sum() + 1 / (~clicked).sum())
+    # Halfway to the odds of a whole log, and more than traffic usually drifts.
+    plain = gap - 2 * error > max(math.log(1.5), -math.log(kept) / 2)
+    return clicks / (clicks + others) if plain else None

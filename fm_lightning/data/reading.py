@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
+from urllib.parse import unquote
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +17,8 @@ import pyarrow.parquet
 
 from fm_lightning.data.delimited import Layout, find_header, read_delimited, worded
 from fm_lightning.errors import InputError
-from fm_lightning.features.parsing import as_ids
-from fm_lightning.features.records import ITEM, LINE, SOURCE, Records, by_value, position
+from fm_lightning.features.parsing import as_ids, is_numeric
+from fm_lightning.features.records import ITEM, LINE, SOURCE, Records, by_value, plain, position
 from fm_lightning.threads import in_parallel, one_ahead
 
 if TYPE_CHECKING:
@@ -41,16 +43,31 @@ class Sheet:
         self.place = f"{self.title}, row"
         names: Iterable[Any]
         if not isinstance(source, Path):
-            names = source.columns.tolist()
+            self.source = _with_index_as_columns(source)
+            names = self.source.columns.tolist()
         elif _is_parquet(source):
             names = _open_parquet(source).schema_arrow.names
+            names = [re.sub(r"^__index_level_\d+__$", "", name) for name in names]
         else:
             self.layout = find_header(source, wanted)
             names, self.place = self.layout.names, f"{self.title}, line"
         self.names = [str(name).strip() for name in names]
+        self._versions = list(map(_version, self.files))
+        self.partitions = _partitions(source, self.names) if isinstance(source, Path) else {}
+        """Columns that stand in the path, as in day=3/part-0.parquet, and their values."""
 
     def read(self, wanted: Sequence[str]) -> Iterator[Records]:
         """The wanted columns, under those names, some rows at a time."""
+        constants = {n: self.partitions[plain(n)][1] for n in wanted if plain(n) in self.partitions}
+        for part in self._read([name for name in wanted if name not in constants]):
+            table = part.table
+            for name, value in constants.items():
+                table = table.add_column(wanted.index(name), name, pa.repeat(value, len(table)))
+            yield replace(part, table=table)
+        if self._versions != list(map(_version, self.files)):
+            raise InputError(f"{self.title} changed while it was being read.")
+
+    def _read(self, wanted: Sequence[str]) -> Iterator[Records]:
         source, found = self.source, [position(self.names, name, self.title) for name in wanted]
         if not isinstance(source, Path):
             for start in range(0, len(source), CHUNK_ROWS):
@@ -62,15 +79,15 @@ class Sheet:
             theirs = [file.schema_arrow.names[i] for i in found]
             with worded(source):
                 for batch in file.iter_batches(columns=list(dict.fromkeys(theirs))):
-                    yield self._numbered(pa.table([batch[name] for name in theirs], wanted), start)
+                    yield self._numbered(batch.select(theirs).rename_columns(wanted), start)
                     start += len(batch)
         else:
             for part in read_delimited(source, self.layout):
                 yield part.select(wanted, self.title)
 
-    def _numbered(self, table: pa.Table, start: int) -> Records:
+    def _numbered(self, table: pa.Table | pa.RecordBatch, start: int) -> Records:
         first = start + bool(self.files)  # A frame's rows count from 0, as `iloc`'s do.
-        return Records.located(table, self.place, first + np.arange(len(table)))
+        return Records.located(pa.table(table), self.place, first + np.arange(len(table)))
 
 
 def find_sheets(source: Source, wanted: Collection[str], role: str = "") -> list[Sheet]:
@@ -85,7 +102,35 @@ def find_sheets(source: Source, wanted: Collection[str], role: str = "") -> list
     paths = [path] if path.exists() else _matches(str(path))
     if not paths:
         raise InputError(f"{path} {'matches no file' if '*' in str(path) else 'does not exist'}.")
-    return [Sheet(each, wanted, role) for each in paths]
+    sheets = [Sheet(each, wanted, role) for each in paths]
+    for sheet in sheets:
+        # A folder that all the files lie in is a column only for someone who asks for it.
+        for key, (name, value) in sheet.partitions.items():
+            ends = (each.partitions.get(key, (name, None))[1] for each in sheets)
+            if key in map(plain, wanted) or any(other != value for other in ends):
+                sheet.names.append(name)
+    return sheets
+
+
+def _partitions(path: Path, columns: list[str]) -> dict[str, tuple[str, str]]:
+    """The name and value of each folder such as day=3, unless the file has that column too."""
+    folders = (part.partition("=") for part in path.parent.parts)
+    return {
+        plain(name): (name, "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value))
+        for name, equals, value in folders
+        if name and equals and plain(name) not in map(plain, columns)
+    }
+
+
+def _version(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _with_index_as_columns(frame: "DataFrame") -> "DataFrame":
+    """An index with a name is data, as it is in the frame's CSV or Parquet file."""
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    return frame.reset_index(named) if named else frame
 
 
 def _matches(pattern: str) -> list[Path]:
@@ -127,11 +172,13 @@ def join(parts: Sequence[Records]) -> Records:
         if name == LINE:
             return pa.concat_arrays(pieces)
         try:
-            pieces = pieces if name == SOURCE else [_scalar(piece) for piece in pieces]
+            pieces = pieces if name == SOURCE else [as_scalars(piece) for piece in pieces]
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
             problem = f"column {name!r} has the type {pieces[0].type}, which cannot be read"
             raise InputError(f"{parts[0].place(0)}: {problem}. Convert or ignore it.") from None
-        if len({piece.type for piece in pieces}) > 1:
+        if len({piece.type for piece in pieces}) > 1 and all(map(_fits_a_double, pieces)):
+            pieces = [piece.cast(pa.float64()) for piece in pieces]
+        elif len({piece.type for piece in pieces}) > 1:
             pieces = [each if each.type == pa.string() else as_ids(each) for each in pieces]
         return by_value(pa.chunked_array(pieces))
 
@@ -141,21 +188,39 @@ def join(parts: Sequence[Records]) -> Records:
     )
 
 
-def _scalar(cells: pa.Array) -> pa.Array:
+def as_scalars(cells: pa.Array) -> pa.Array:
     """As text, numbers or times, which is all that the fields have to know."""
     kind = cells.type
     if pa.types.is_dictionary(kind):
-        return _scalar(cells.dictionary.take(cells.indices))
+        return as_scalars(cells.dictionary.take(cells.indices))
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
         starts = np.append(0, lengths.cumsum()).astype(np.int32)
-        lists = pa.ListArray.from_arrays(starts, as_ids(cells.flatten()))
+        lists = pa.ListArray.from_arrays(starts, as_ids(as_scalars(cells.flatten())))
         return pc.binary_join_element_wise("", pc.binary_join(lists, ITEM), ITEM)
-    if pa.types.is_floating(kind):
-        return cells.cast(pa.float64())
+    if pa.types.is_float64(kind):
+        return cells
+    if pa.types.is_floating(kind):  # Through its shortest text, so that 0.1 stays 0.1.
+        return cells.cast(pa.float32()).cast(pa.string()).cast(pa.float64())
+    if pa.types.is_decimal(kind):
+        doubles = cells.cast(pa.string()).cast(pa.float64())
+        if _fits_a_double(doubles):
+            return doubles
+        exact = pc.replace_substring_regex(cells.cast(pa.string()), r"\.0+$", "")
+        return pc.if_else(pc.less(pc.abs(doubles), 2.0**53), as_ids(doubles), exact)
+    if kind in (pa.uuid(), pa.binary(16)):
+        texts = [cell and str(UUID(bytes=cell)) for cell in cells.cast(pa.binary(16)).to_pylist()]
+        return pa.array(texts, pa.string())
     if pa.types.is_integer(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return cells
     return cells.cast(pa.string())
+
+
+def _fits_a_double(cells: pa.Array) -> bool:
+    """Whether they are numbers that a double holds to the last digit of an id."""
+    if not is_numeric(cells):
+        return False
+    return all(abs(end or 0) < 2**53 for end in pc.min_max(cells).as_py().values())
 
 
 def _from_pandas(series: Any) -> pa.Array:
@@ -173,4 +238,4 @@ def _is_parquet(path: Path) -> bool:
 
 def _open_parquet(path: Path) -> Any:
     with worded(path):
-        return pyarrow.parquet.ParquetFile(path)
+        return pyarrow.parquet.ParquetFile(path, coerce_int96_timestamp_unit="us")

@@ -1,28 +1,60 @@
 """A look at the fields before training: what they are, and whether one is too good."""
 
+import re
 import warnings
 
 import numpy as np
+import pyarrow.compute as pc
+import torch
 
+from fm_lightning.batch import Rows
+from fm_lightning.data.reading import Sheet
+from fm_lightning.errors import InputError
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
 from fm_lightning.features.numbers import Amount
-from fm_lightning.features.parsing import as_ids, without_blanks
-from fm_lightning.features.records import Records, plain
+from fm_lightning.features.parsing import NUMBER, as_ids, without_blanks
+from fm_lightning.features.records import Column, Records, plain
 
 SUSPICIOUS_AUROC = 0.98
 MOST_ROWS = 10_000
+NEARLY_ALL = 0.9
 
 
-def describe_fields(encoder: Encoder, sample: Records) -> str:
-    """A table of each field's kind, number of features and share of missing values."""
-    width = max(5, *map(len, encoder.fields))
-    lines = [f"{'field':{width}}  {'kind':12}{'features':>10}{'missing':>9}"]
-    for name, field in encoder.fields.items():
-        lines.append(
-            f"{name:{width}}  {field.kind:12}{field.size:10,}{_missing(field, sample):9.1%}"
+def describe_fields(encoder: Encoder, sample: Records, validation: Rows) -> str:
+    """A table of the fields, with each one's missing values and its unknown validation values."""
+    width, notices = max(5, *map(len, encoder.fields)), []
+    lines = [f"{'field':{width}}  {'kind':12}{'features':>10}{'missing':>9}{'unknown':>9}"]
+    some = validation.take(torch.arange(0, len(validation), len(validation) // 100_000 + 1))
+    counts = encoder.count_unknown(some)
+    for (name, field), (unknown, values) in zip(encoder.fields.items(), counts, strict=True):
+        shares = f"{_missing(field, sample):9.1%}{unknown / values:9.1%}"
+        lines.append(f"{name:{width}}  {field.kind:12}{field.size:10,}{shares}")
+        if unknown >= NEARLY_ALL * values:
+            notices.append(
+                f"{name!r} is unknown in {unknown / values:.0%} of the validation rows, so it "
+                "tells the model next to nothing. Is its kind the right one?"
+            )
+    return "\n".join([*lines, *notices])
+
+
+def refuse_headerless(records: Records, label: str, sheet: Sheet) -> None:
+    """Raise if the line that was taken for the header could be one more row."""
+
+    def fits(column: Column) -> bool:
+        values = without_blanks(column.values).drop_null()
+        if column.name in values.to_pylist():
+            return True
+        if pc.all(pc.match_substring_regex(values, NUMBER)).as_py():
+            return bool(re.match(NUMBER, column.name)) and len(values) > 2
+        return column.name != label and len(values) > len(records) / 10
+
+    numbered = sheet.names == list(map(str, range(len(sheet.names))))  # As pandas writes them.
+    if len(records) and not numbered and all(fits(records[name]) for name in records.names):
+        raise InputError(
+            f"{sheet.title} has no header: {label!r} is a value in a row, not a column's name. "
+            "Add a first line that names the columns."
         )
-    return "\n".join(lines)
 
 
 def describe_left_out(unique: list[str], headers: list[list[str]]) -> list[str]:
@@ -48,7 +80,8 @@ def warn_of_leaks(encoder: Encoder, sample: Records, labels: np.ndarray) -> None
     from sklearn.metrics import roc_auc_score
 
     # All clicks of a log that has few, and as many rows without.
-    classes = [np.flatnonzero(labels == each)[: MOST_ROWS // 2] for each in (False, True)]
+    shuffled = np.random.default_rng(0).permutation(len(labels))
+    classes = [shuffled[labels[shuffled] == each][: MOST_ROWS // 2] for each in (False, True)]
     if min(map(len, classes)) < 20:
         return
     rows = np.concatenate(classes)

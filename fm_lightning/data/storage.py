@@ -1,11 +1,22 @@
-"""Raw rows as Arrow files that are mapped into memory, not read."""
+"""Raw rows and their hashes, as files that are mapped into memory, not read."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
-from fm_lightning.features.records import Records, Spelling
+from fm_lightning.data.fingerprints import HashedRows
+from fm_lightning.data.hashing import combine, hash_field, hash_numbers, mix
+from fm_lightning.data.provenance import checksum
+from fm_lightning.features.field import Field
+from fm_lightning.features.parsing import as_ids
+from fm_lightning.features.records import SOURCE, Records, Spelling
+from fm_lightning.threads import in_parallel
+
+HASHES = {"features": np.uint64, "rows": np.uint64, "labels": np.float32}
+HEAD_ROWS = 100
 
 
 def save_records(chunks: Iterable[Records], folder: Path) -> None:
@@ -17,3 +28,38 @@ def save_records(chunks: Iterable[Records], folder: Path) -> None:
 def open_records(folder: Path, spelling: Spelling) -> list[Records]:
     files = (pa.ipc.open_file(pa.memory_map(str(path))) for path in sorted(folder.glob("*.arrow")))
     return [Records(file.read_all(), spelling) for file in files]
+
+
+def save_hashes(
+    chunks: Iterable[tuple[Records, np.ndarray]], fields: Collection[Field], folder: Path
+) -> None:
+    """Each chunk is some rows and their labels."""
+    starts: list[tuple[str, int]] = []
+    done = head = 0
+    for records, labels in chunks:
+        cells = in_parallel(hash_field, fields, [records] * len(fields), rows=len(records))
+        features = combine(cells, len(records))
+        arrays = features, mix(features + hash_numbers(labels.astype(np.float32))), labels
+        for (name, dtype), array in zip(HASHES.items(), arrays, strict=True):
+            with (folder / name).open("ab") as file:
+                file.write(array.astype(dtype).data)
+        sources = records[SOURCE]
+        for row in np.flatnonzero(np.diff(sources.codes, prepend=-1)).tolist():
+            name = sources.values[sources.codes[row]].as_py().rpartition(",")[0]
+            starts += [(name, done + row)] if not starts or starts[-1][0] != name else []
+        head, done = head if done else _head(records), done + len(records)
+    (folder / "about.json").write_text(json.dumps([starts, head]))
+
+
+def _head(records: Records) -> int:
+    first = records.take(np.arange(min(HEAD_ROWS, len(records))))
+    columns = (first[name] for name in first.names)
+    return checksum(*(as_ids(each.values).take(each.codes).to_pylist() for each in columns))
+
+
+def open_hashes(folder: Path) -> HashedRows:
+    features, rows, labels = (np.asarray(np.memmap(folder / n, t, "r")) for n, t in HASHES.items())
+    starts, head = json.loads((folder / "about.json").read_text())
+    stops = [start for _, start in starts[1:]] + [len(rows)]
+    files = [(name, slice(start, stop)) for (name, start), stop in zip(starts, stops, strict=True)]
+    return HashedRows(features, rows, labels, files, head)

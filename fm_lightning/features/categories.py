@@ -13,8 +13,6 @@ from fm_lightning.features.field import UNKNOWN, Features, Field, Reads, Tally
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import ITEM, Column, Records
 
-MOST_ITEMS = 2000
-
 
 @dataclass
 class Categorical(Field):
@@ -73,56 +71,6 @@ class Categorical(Field):
     @cached_property
     def _positions(self) -> dict[str, int]:
         return dict(zip(self.vocabulary, range(1, self.size), strict=True))
-
-
-@dataclass
-class List(Categorical):
-    """Several values in one cell, such as "Comedy|Drama" or a Parquet list.
-
-    A list is a set of features. Each of a row's n has the value 1/√n, so that a long list weighs
-    about as much as one category. An empty list is one blank item.
-    """
-
-    kind = "list"
-    multi_valued = True
-
-    separator: str = "|"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.separator != "", "separator", self.separator, "at least one character")
-
-    def tally(self, records: Records) -> Tally:
-        column = records[self.column]
-        items, lengths = self._split(column)
-        return Tally(items, column.counts.repeat(lengths))
-
-    def encode(self, records: Records) -> Features:
-        column = records[self.column]
-        items, lengths = self._split(column)
-        cells = np.arange(len(lengths)).repeat(lengths)
-        found = self.encode_parsed(items.to_numpy(zero_copy_only=False)).indices
-        cells, found = np.divmod(np.unique(cells * self.size + found), self.size)
-        lengths = np.bincount(cells)
-        starts = lengths.cumsum() - lengths
-        return Features(found.astype(np.int32), lengths**-0.5, starts, lengths).take(column.codes)
-
-    def _split(self, column: Column) -> tuple[pa.Array, np.ndarray]:
-        """The items of all distinct cells, and how many each has. Blank items do not count."""
-        cells = column.values
-        text = cells.cast(pa.string()).fill_null("")
-        listed = pc.starts_with(text, ITEM)
-        typed = pc.replace_substring(
-            text if cells.type == pa.string() else as_ids(cells), self.separator, ITEM
-        )
-        lists = pc.split_pattern(pc.if_else(listed, pc.utf8_slice_codeunits(text, 1), typed), ITEM)
-        items, owners = as_ids(lists.flatten()), lists.value_parent_indices().to_numpy()
-        present = pc.not_equal(items, "").to_numpy(zero_copy_only=False)
-        lengths = np.bincount(owners[present], minlength=len(lists))
-        if (long := lengths > MOST_ITEMS).any():
-            column.refuse(long, f"a list of over {MOST_ITEMS:,} items. Keep only the latest ones.")
-        present[lists.offsets.to_numpy()[:-1][lengths == 0]] = True
-        return items.filter(present), lengths.clip(min=1)
 
 
 @dataclass

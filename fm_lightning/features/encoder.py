@@ -133,7 +133,8 @@ class Encoder:
         fields = {}
         for name, stored in json.loads(state["fields"]).items():
             kind = KINDS[stored.pop("kind")]
-            settings = {f.name: stored.pop(f.name) for f in dataclasses.fields(kind) if f.init}
+            own = (each for each in dataclasses.fields(kind) if each.name in stored)
+            settings = {each.name: stored[each.name] for each in own if each.init}
             fields[name] = kind(**settings)
             learned = (each.name for each in dataclasses.fields(kind) if not each.init)
             vars(fields[name]).update({key: stored[key] for key in learned})

@@ -1,17 +1,32 @@
 """The fields that a column gets when the user has named none. docs/fields.md has the rules."""
 
 import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fm_lightning.features.categories import Categorical, List
+from fm_lightning.features.categories import Categorical
+from fm_lightning.features.evidence import CONVINCING, Evidence
 from fm_lightning.features.field import Field
-from fm_lightning.features.numbers import Bucketed
-from fm_lightning.features.parsing import Reading, as_ids, number_readings, without_blanks
-from fm_lightning.features.records import ITEM, Column, Records, plain
+from fm_lightning.features.lists import List, evident_separator, is_list
+from fm_lightning.features.numbers import Amount, Bucketed
+from fm_lightning.features.parsing import (
+    Reading,
+    as_ids,
+    evident_mark,
+    number_readings,
+    without_blanks,
+    without_unit,
+)
+from fm_lightning.features.records import Column, Records, plain
 from fm_lightning.features.times import (
+    EARLIEST,
+    NO_DATE,
+    SPREADSHEET_1970,
     Hour,
     TimePart,
     Weekday,
@@ -30,54 +45,97 @@ AMOUNT_NAME = re.compile(
     r"|visits|clicks|impressions|cents|distance)(_|$)"
 )
 TIME_NAME = re.compile(r"time|date|stamp|epoch|created|(^|_)(ts|at|when)$")
-LOOKS_LIKE_A_DATE = (
-    r"(?i)^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[ -][a-z]{3,9}[ -]\d{4}"
-    r"|[a-z]{3,9} \d{1,2},? \d{4})($|[ T,])"
-)
-MONEY_OR_PERCENT = r"^-?[$€£¥] ?-?\d[\d.,]*$|^-?\d[\d.,]* ?[$€£¥%]$"
+MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+DATE = rf"(?i)\d\d?[-/.]\d\d?[-/.]\d\d?|\d[ /-]?{MONTH}[ /-]?\d\d|{MONTH} +\d\d?,? \d\d"
+CLOCK = r"\d:\d\d"
+UNIT = re.compile(r"(?:([$€£¥₹]|[A-Z]{3} ) ?)?[-+]?\d[\d.,]* ?([$€£¥₹%]|[^\W\d_]{1,4})?")
 FEW = 64
 MOSTLY = 0.9
 """If this share of a column is numbers or times, then the rest is a mistake, and is reported."""
 
 
 def complete_fields(
-    named: dict[str, Field], columns: list[str], sample: Records
+    named: dict[str, Field],
+    columns: list[str],
+    sample: Records,
+    evidence: Evidence,
+    confirm_unique: Callable[[str], bool],
 ) -> tuple[dict[str, Field], list[str]]:
-    """The named fields with those inferred for the other columns, and the columns that get none."""
+    """The named fields with those inferred for the other columns, and the columns that get none.
+
+    Args:
+        confirm_unique: Whether a column that is unique in the sample is so in all training rows.
+    """
     fields, left_out = dict(named), []
     for name in columns:
         own = {key: field for key, field in named.items() if field.columns == [name]}
         # Parts of a time stand side by side, so naming one leaves the others as they were.
         if any(plain(key) == plain(name) or not isinstance(f, TimePart) for key, f in own.items()):
             continue
-        if not (inferred := infer_fields(sample[name])):
+        inferred = infer_fields(sample[name], evidence)
+        if not inferred and confirm_unique(name):
             left_out.append(name)
-        for key, field in inferred.items():
+            continue
+        for key, field in (inferred or {name: Categorical(name)}).items():
             taken = any(each.kind == field.kind for each in own.values())
             if not (taken or (own and not isinstance(field, TimePart))):
                 fields[key if key not in fields else f"{key}_"] = field
-    return fields, left_out
+    return {key: _with_spelling(f, sample[f.column]) for key, f in fields.items()}, left_out
 
 
-def infer_fields(column: Column) -> dict[str, Field]:
+def _with_spelling(field: Field, column: Column) -> Field:
+    """Note how the training rows are written, which settles later rows that leave it open."""
+    if isinstance(field, TimePart):
+        return replace(field, date_format=field.date_format or evident_format(column))
+    if isinstance(field, Amount):
+        unit = field.unit or _evident_unit(column)
+        decimal = field.decimal or evident_mark(without_unit(column, unit))
+        return replace(field, unit=unit, decimal=decimal)
+    return field
+
+
+def spelt_like(field: Field, other: Field | None) -> Field:
+    """The field with the other's notes on how its column is written."""
+    if isinstance(field, Amount) and isinstance(other, Amount):
+        return replace(field, decimal=other.decimal, unit=other.unit)
+    if isinstance(field, TimePart) and isinstance(other, TimePart):
+        return replace(field, date_format=other.date_format)
+    return field
+
+
+def infer_fields(column: Column, evidence: Evidence) -> dict[str, Field]:
     """By name. There are none for a column that is unique for each row."""
-    name, ids = column.name, as_ids(column.values)
-    present = without_blanks(ids).is_valid().to_numpy(zero_copy_only=False)
+    name = column.name
+    present = without_blanks(as_ids(column.values)).is_valid().to_numpy(zero_copy_only=False)
     if not present.any():
         return {name: Categorical(name)}
-    if _is_list(column, ids):
+    unique = bool(present.all()) and is_unique(column.counts)
+    as_id: dict[str, Field] = {} if unique else {name: Categorical(name)}
+    if is_list(column):
         return {name: List(name)}
     numbers = _mostly(column, number_readings(column), present)
-    if _is_time(column, ids, present, numbers is not None):
-        date_format = evident_format(column)
-        parts = (Hour, Weekday) if (as_times(column)[present] % 86400).any() else (Weekday,)
-        return {f"{name}_{part.kind}": part(name, date_format=date_format) for part in parts}
-    if pc.match_substring_regex(ids, MONEY_OR_PERCENT).true_count > max(FEW, len(ids) / 2):
-        return {name: Bucketed(name)}  # Which refuses them, where a category would hide the slip.
-    unique = present.all() and len(ids) == len(column.codes) >= 20
-    if numbers is not None and _is_amount(_words(name), ids, numbers, column.counts, unique):
-        return {name: Bucketed(name)}
-    return {} if unique else {name: Categorical(name)}
+    if _is_time(column, present, numbers, evidence):
+        seconds = as_times(column)[present]
+        parts: list[type[TimePart]] = [Hour, Weekday] if (seconds % 86400).any() else [Weekday]
+        if (seconds // 86400 == NO_DATE).all():
+            parts = [Hour]
+        return {f"{name}_{part.kind}": part(name) for part in parts}
+    if numbers is not None:
+        return _for_numbers(column, numbers, evidence, as_id)
+    if unit := _evident_unit(column):
+        numbers = _mostly(column, number_readings(without_unit(column, unit)), present)
+        if numbers is None or (numbers % 1 > 0).any() or not unit.isalpha():
+            # Mixed units are then refused, where a category would hide them.
+            return {name: Bucketed(name)} if len(present) > FEW else as_id
+        return {name: Bucketed(name)} if evidence.of_order(column, numbers) > CONVINCING else as_id
+    if separator := evident_separator(column):
+        return {name: List(name, separator=separator)}
+    return as_id
+
+
+def is_unique(counts: np.ndarray) -> bool:
+    """Given each value's rows. A few repeats, as from retried requests, make no difference."""
+    return bool(counts.sum() >= 20 and len(counts) >= 0.99 * counts.sum())
 
 
 def names_an_id(name: str) -> bool:
@@ -94,38 +152,91 @@ def _mostly(column: Column, readings: list[Reading], present: np.ndarray) -> np.
     return values if few_rows or failed.sum() <= (1 - MOSTLY) * present.sum() else None
 
 
-def _is_list(column: Column, ids: pa.Array) -> bool:
-    if pc.any(pc.starts_with(column.values.cast(pa.string()), ITEM)).as_py():
-        return True
-    barred = pc.match_substring(ids, "|").to_numpy(zero_copy_only=False)
-    return bool(column.counts[barred].sum() >= 0.05 * len(column.codes))
+def _evident_unit(column: Column) -> str | None:
+    """The commonest unit, such as EUR or %, if nearly all values are numbers with one."""
+    if column.values.type != pa.string():
+        return None
+    cells = without_blanks(column.values).drop_null()
+    matches = map(UNIT.fullmatch, some := cells[:: len(cells) // 200 + 1].to_pylist())
+    units = Counter((each[1] or each[2]).strip() for each in matches if each and any(each.groups()))
+    if not some or units.total() < MOSTLY * len(some):
+        return None
+    # Whole numbers with all sorts of letters, such as seats, are names.
+    fractions = sum(bool(re.search(r"\d[.,]\d", each)) for each in some) > len(some) / 2
+    unit, count = units.most_common(1)[0]
+    return unit if fractions or not unit.isalpha() or count >= MOSTLY * len(some) else None
 
 
-def _is_time(column: Column, ids: pa.Array, present: np.ndarray, numeric: bool) -> bool:
-    if numeric:
-        likely = bool(TIME_NAME.search(_words(column.name)))
-    else:
-        likely = pc.match_substring_regex(ids, LOOKS_LIKE_A_DATE).true_count > present.sum() / 2
-    return likely and _mostly(column, time_readings(column), present) is not None
-
-
-def _is_amount(
-    name: str, ids: pa.Array, numbers: np.ndarray, counts: np.ndarray, unique: bool
+def _is_time(
+    column: Column, present: np.ndarray, numbers: np.ndarray | None, evidence: Evidence
 ) -> bool:
-    """As opposed to a number that only names something."""
-    finite = np.isfinite(numbers)
-    numbers, counts = numbers[finite], counts[finite]
-    if (numbers % 1).any():
-        return True
-    if not len(numbers) or names_an_id(name):
+    def share(pattern: str) -> float:
+        return pc.match_substring_regex(as_ids(column.values), pattern).true_count / present.sum()
+
+    stated = column.records.spelling.date_format
+    if numbers is None:
+        dated, clocked = share(DATE) > 0.5, share(CLOCK) > 0.5
+        if dated and clocked and share("^.{0,45}$") > MOSTLY:
+            return True  # If it cannot be read, the error asks for its format.
+        if not (dated or stated or (clocked and len(present) > FEW)):
+            return False
+    elif not (numbers > SPREADSHEET_1970).any():
         return False
-    if AMOUNT_NAME.search(name):
+    seconds = _mostly(column, time_readings(column), present)
+    if seconds is None or numbers is None:
+        return seconds is not None
+    periodic = max(evidence.of_groups(column, k("").part(seconds)) for k in (Hour, Weekday))
+    if np.nanmax(numbers) < EARLIEST and periodic < evidence.of_order(column, numbers) > CONVINCING:
+        return False  # As large as day numbers or dates, and yet amounts.
+    if periodic > CONVINCING:
         return True
-    padded = pc.any(pc.match_substring_regex(ids, r"^0\d")).as_py()
+    recurring = column.counts.sum() >= 5 * len(numbers) and (seconds % 60 > 0).any()
+    if recurring and evidence.of_identity(column, numbers) > CONVINCING:
+        return False
+    words = _words(column.name)
+    return bool(TIME_NAME.search(words)) and not names_an_id(words)
+
+
+def _for_numbers(
+    column: Column, numbers: np.ndarray, evidence: Evidence, as_id: dict[str, Field]
+) -> dict[str, Field]:
+    """An amount, an id, or both. The name and the shape decide unless the labels say otherwise."""
+    name, finite = column.name, np.isfinite(numbers)
+    as_amount: dict[str, Field] = {name: Bucketed(name)}
+    if (numbers[finite] % 1).any():
+        return as_amount
+    if not finite.any():
+        return as_id
+    both = as_amount | {f"{name}_id": field for field in as_id.values()}
+    ordered = evidence.of_order(column, numbers) > CONVINCING
+    distinct = evidence.of_identity(column, numbers) > CONVINCING
+    if _looks_like_amounts(column, numbers, unique=not as_id):
+        if not distinct:
+            return as_amount
+        return both if ordered or AMOUNT_NAME.search(_words(name)) else as_id
+    if not as_id:  # A row's number would tell where in a sorted file the clicks are.
+        serial = np.ptp(numbers[finite]) < 2 * len(numbers) or _words(name).endswith("id")
+        in_order = abs(np.sign(np.diff(numbers[column.codes])).mean()) > 0.9
+        return as_amount if ordered and not (serial or in_order) else {}
+    rows_each = np.median(column.counts)
+    if distinct or not ordered or len(numbers) <= FEW or rows_each >= 100:
+        return as_id
+    return both if rows_each >= 3 else as_amount
+
+
+def _looks_like_amounts(column: Column, numbers: np.ndarray, unique: bool) -> bool:
+    """As opposed to whole numbers that only name something."""
+    finite = np.isfinite(numbers)
+    numbers = numbers[finite]
+    if names_an_id(column.name):
+        return False
+    if AMOUNT_NAME.search(_words(column.name)):
+        return True
+    padded = pc.any(pc.match_substring_regex(as_ids(column.values), r"^0\d")).as_py()
     if unique or padded or len(numbers) <= FEW or np.median(numbers) > 2**53:
         return False
     # Ids repeat, and lie evenly over their range or far from zero. Amounts thin out to a tail.
-    repeats = counts.sum() / len(numbers)
+    repeats = column.counts[finite].sum() / len(numbers)
     low, first, third, high = np.quantile(numbers, [0.02, 0.25, 0.75, 1])
     even = third - first >= 0.4 * (high - low)
     return not ((repeats >= 2 and even) or (repeats >= 10 and low >= 100 and 0 not in numbers))

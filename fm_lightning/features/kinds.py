@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from fm_lightning.errors import InputError, require, suggest
-from fm_lightning.features.categories import Categorical, Cross, Hashed, List
+from fm_lightning.features.categories import Categorical, Cross, Hashed
 from fm_lightning.features.field import Field
+from fm_lightning.features.lists import List
 from fm_lightning.features.numbers import Bucketed, Number
 from fm_lightning.features.times import Day, Hour, Weekday
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from fm_lightning.errors import require
 from fm_lightning.features.field import UNKNOWN, Features, Field, Reads, Tally
-from fm_lightning.features.parsing import as_numbers
-from fm_lightning.features.records import Records
+from fm_lightning.features.parsing import as_numbers, without_unit
+from fm_lightning.features.records import Column, Records
 
 MOST_DISTINCT = 2**16
 """Beyond this many, neighbouring numbers are tallied together, so that memory stays flat."""
@@ -18,7 +18,26 @@ MOST_DISTINCT = 2**16
 
 @dataclass
 class Amount(Field):
-    """A field that learns from its column's finite numbers, in ascending order."""
+    """A field that learns from its column's finite numbers, in ascending order.
+
+    `decimal` is the mark to go by where values such as 4.500 leave it open. `unit` is text that
+    may stand before or after each number, such as $ or EUR.
+    """
+
+    decimal: str | None = field(default=None, kw_only=True)
+    unit: str | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        require(self.decimal in (None, ".", ","), "decimal", self.decimal, ". or ,")
+
+    def numbers(self, column: Column) -> np.ndarray:
+        """The distinct values as doubles, with NaN for the missing ones."""
+        remedy = " If the column holds names, make it `categorical` in the option `fields`."
+        return as_numbers(without_unit(column, self.unit), self.decimal, remedy)
+
+    def encode(self, records: Records) -> Features:
+        column = records[self.column]
+        return self.encode_parsed(self.numbers(column)).take(column.codes)
 
     @property
     def reads(self) -> Reads:
@@ -26,7 +45,7 @@ class Amount(Field):
 
     def tally(self, records: Records) -> Tally:
         column = records[self.column]
-        numbers = as_numbers(column)
+        numbers = self.numbers(column)
         finite = np.isfinite(numbers)
         return Tally(pa.array(numbers[finite] + 0.0), column.counts[finite])  # -0.0 is 0.0
 
@@ -58,6 +77,7 @@ class Bucketed(Amount):
     edges: list[float] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.buckets >= 2, "buckets", self.buckets, "at least 2")
 
     @property
@@ -106,6 +126,7 @@ class Number(Amount):
     spread: float = field(default=1.0, init=False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.scale in ("standard", "log"), "scale", self.scale, "standard or log")
 
     @property

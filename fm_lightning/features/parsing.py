@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import unicodedata
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -29,8 +31,10 @@ def as_ids(values: pa.Array) -> pa.Array:
         integers = pc.if_else(whole, values, 0).cast(pa.int64(), safe=False).cast(pa.string())
         text = pc.if_else(whole, integers, pc.if_else(pc.is_nan(values), "", text))
     text = pc.utf8_trim_whitespace(text.fill_null(""))
-    if not pc.all(pc.string_is_ascii(text)).as_py():
-        text = pc.utf8_normalize(text, "NFC")
+    if (foreign := pc.invert(pc.string_is_ascii(text))).true_count:
+        # Arrow's own NFC takes accents apart, up to version 25.
+        composed = [unicodedata.normalize("NFC", each) for each in text.filter(foreign).to_pylist()]
+        text = pc.replace_with_mask(text, foreign, pa.array(composed, pa.string()))
     if _has_marks(text):
         text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]00?$", r"\1")
         text = pc.replace_substring_regex(text, r"^(-?\d+),(\d\d?)$", r"\1.\2")
@@ -43,30 +47,54 @@ def _has_marks(text: pa.Array) -> bool:
     return bool((np.frombuffer(text.buffers()[2] or b"", np.uint8) | 2 == ord(".")).any())
 
 
-def as_numbers(column: Column) -> np.ndarray:
-    """The distinct values as doubles, with NaN for the missing ones."""
+def as_numbers(column: Column, usual_mark: str | None = None, remedy: str = "") -> np.ndarray:
+    """The distinct values as doubles, with NaN for the missing ones.
+
+    Args:
+        usual_mark: The decimal mark to go by if the values fit it, and none is stated.
+    """
+    if usual_mark and not column.records.spelling.decimal:
+        ((numbers, failed),) = number_readings(column, usual_mark)
+        if not failed.any():
+            return numbers
     return agreed(
         column,
         number_readings(column),
-        unreadable="which is not a number.",
+        unreadable=f"which is not a number.{remedy}",
         ambiguous="whose mark may be for decimals or thousands. Set the option `decimal` to , or .",
     )
+
+
+def evident_mark(column: Column) -> str | None:
+    """The decimal mark, if it is stated or a comma among the numbers shows it."""
+    if (stated := column.records.spelling.decimal) or len(readings := number_readings(column)) < 2:
+        return stated
+    fitting = [mark for mark, (_, failed) in zip(".,", readings, strict=True) if not failed.any()]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def without_unit(column: Column, unit: str | None) -> Column:
+    """The column with a unit, such as $ or EUR, taken off either end of its values."""
+    if not unit or column.values.type != pa.string():
+        return column
+    pattern = rf"^\s*([+-]?)\Q{unit}\E\s*|[\s\x{{a0}}]*\Q{unit}\E\s*$"
+    return replace(column, values=pc.replace_substring_regex(column.values, pattern, r"\1"))
 
 
 def is_numeric(values: pa.Array) -> bool:
     return pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
 
 
-def number_readings(column: Column) -> list[Reading]:
+def number_readings(column: Column, mark: str | None = None) -> list[Reading]:
     """The values read with each decimal mark that the file may be using."""
-    values, stated = column.values, column.records.spelling.decimal
+    values, stated = column.values, mark or column.records.spelling.decimal
     if is_numeric(values):
         return [doubles_of(values)]
     text = pc.utf8_lower(without_blanks(values))
     if stated == "." or not (stated or _may_group_with_points(text)):
         with contextlib.suppress(pa.ArrowInvalid):
             return [doubles_of(text)]
-    return [_read_with_mark(text, mark) for mark in stated or ".,"]
+    return [_read_with_mark(text, each) for each in stated or ".,"]
 
 
 def _may_group_with_points(text: pa.Array) -> bool:

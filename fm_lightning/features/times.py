@@ -23,6 +23,15 @@ from fm_lightning.features.records import Column, Records
 
 EARLIEST, LATEST = 3e8, 4.2e9
 """A number is an epoch time if some unit puts it in here: from 1979 to 2103."""
+SPREADSHEET_1970 = 25569
+"""The number that spreadsheets give to 1 January 1970. They count days."""
+NO_DATE = -25567
+"""The day that a time with no date is read as: 1 January 1900."""
+OFFSET = r"\d:\d\d(:\d\d(\.\d+)?)? ?(Z|[+-]\d\d(:?\d\d)?)$"
+UNGUESSED = ("%d/%b/%Y:%H:%M:%S %z", "[%d/%b/%Y:%H:%M:%S %z]", "%d/%b/%Y:%H:%M:%S")
+"""Web servers' formats, which pandas does not guess."""
+CLOCKS = ("%H:%M:%S", "%H:%M:%S.%f", "%H:%M", "%I:%M %p", "%I:%M:%S %p")
+SHORT_YEAR = r"^(\d\d?/\d\d?/|\d\d[.-]\d\d[.-]|\d\d?[ -][A-Za-z]{3,9}[ -])(\d\d)\b"
 
 
 def as_times(column: Column, date_format: str | None = None) -> np.ndarray:
@@ -68,10 +77,9 @@ def _compact(text: pa.Array) -> Reading | None:
 
 def _from_epoch(numbers: np.ndarray, failed: np.ndarray) -> Reading:
     seconds = np.full(len(numbers), np.nan)
-    for unit in (1, 1e3, 1e6, 1e9):
-        seconds = np.where(
-            (numbers >= EARLIEST * unit) & (numbers < LATEST * unit), numbers / unit, seconds
-        )
+    days = ((numbers.clip(0, 1e6) - SPREADSHEET_1970) * 86400).round()
+    for each in (*(numbers / unit for unit in (1, 1e3, 1e6, 1e9)), days):
+        seconds = np.where((each >= EARLIEST) & (each < LATEST), each, seconds)
     return seconds, failed | (np.isnan(seconds) & ~np.isnan(numbers))
 
 
@@ -88,27 +96,45 @@ def evident_format(column: Column) -> str | None:
 
 
 def _likely_formats(text: pa.Array) -> list[str]:
-    from pandas.tseries.api import guess_datetime_format
-
     present = text.drop_null()
     samples = present[:: max(1, len(present) // 8)].to_pylist()
-    with warnings.catch_warnings(action="ignore"):
-        guesses = [
-            guess_datetime_format(each, first) for each in samples for first in (True, False)
-        ]
+    guesses = [_guess(each, day_first) for each in samples for day_first in (True, False)]
     # Nobody writes year, day, month.
-    return [each for each in dict.fromkeys(guesses) if each and each[:2] + each[3:5] != "%Y%d"]
+    formats = [each for each in dict.fromkeys(guesses) if each and each[:2] + each[3:5] != "%Y%d"]
+    if short := next((each for each in formats if re.match("%d.%m.%y", each)), None):
+        days, years = (len(pc.utf8_slice_codeunits(present, at, at + 2).unique()) for at in (0, 6))
+        if days < years:  # Then what stands first may well be the year.
+            formats.append(f"%y{short[2:6]}%d{short[8:]}")
+    if samples and re.match(r"\d\d?:\d\d[\d:. APMapm]*$", samples[0]):
+        return list(CLOCKS)
+    return [*formats, *UNGUESSED] if re.search(r"/\d{4}:", "".join(samples)) else formats
+
+
+def _guess(time: str, day_first: bool) -> str | None:
+    """pandas guesses no year of two digits, so it is shown one of four."""
+    from pandas.tseries.api import guess_datetime_format
+
+    lengthened, short = re.subn(SHORT_YEAR, r"\g<1>20\2", time)
+    with warnings.catch_warnings(action="ignore"):
+        guess = guess_datetime_format(lengthened, day_first)
+    return guess.replace("%Y", "%y") if guess and short else guess
 
 
 def _read(text: pa.Array, date_format: str) -> Reading:
     import pandas as pd
 
-    cells = text.to_pandas()
-    try:
-        times = pd.to_datetime(cells, format=date_format, errors="coerce", utc=True)
-    except ValueError as error:
-        raise InputError(f"The option `date_format` cannot be {date_format!r}: {error}.") from None
-    seconds = (times - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
+    cells, seconds = text.to_pandas(), np.full(len(text), np.nan)
+    # Read together, pandas 2 would give a time with no offset that of the one before it.
+    offset = pc.match_substring_regex(text, OFFSET).fill_null(False).to_numpy(zero_copy_only=False)
+    for some in (offset, ~offset):
+        try:
+            times = pd.to_datetime(cells[some], format=date_format, errors="coerce", utc=True)
+        except ValueError as error:
+            problem = f"The option `date_format` cannot be {date_format!r}: {error}."
+            raise InputError(problem) from None
+        if some.any():
+            moments = times.dt.tz_localize(None).to_numpy("datetime64[us]")
+            seconds[some] = (moments - np.datetime64(0, "us")) / np.timedelta64(1, "s")
     return seconds, np.isnan(seconds) & cells.notna().to_numpy()
 
 

@@ -12,7 +12,7 @@ from fm_lightning.batch import Batch
 from fm_lightning.data.loader import in_order
 from fm_lightning.data.reading import Sheet
 from fm_lightning.features.records import Records, Spelling
-from fm_lightning.inference.scoring import read_chunks
+from fm_lightning.inference.scoring import in_eval_mode, read_chunks
 from fm_lightning.models.base import Model
 from fm_lightning.nn.interactions import pairwise
 
@@ -25,7 +25,7 @@ class Explainer:
     NAMES = ("row", "term", "contribution")
 
     def __init__(self, model: Model) -> None:
-        self.model, self.fields = model.eval(), list(model.encoder.fields)
+        self.model, self.fields = in_eval_mode(model), list(model.encoder.fields)
         first = model.encoder.linear_only
         own = model.pair_strengths(len(self.fields) - first).detach()
         self.strengths = torch.nn.functional.pad(own, (first, 0, first, 0)) * (model.rank > 0)

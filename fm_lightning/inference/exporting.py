@@ -30,6 +30,7 @@ from fm_lightning.inference.onnx_fields import (
     Graph,
     encode,
     form_of,
+    refuse_inherited_nodes,
 )
 from fm_lightning.models.base import Model
 from fm_lightning.nn.interactions import pairwise
@@ -52,7 +53,7 @@ def export(model: Model, path: Path, predict: Callable[[Any], np.ndarray]) -> fl
             "An ONNX file holds at most 2 GB. Hash the largest fields, or lower the rank."
         )
     forms = input_forms(model.encoder)
-    content = _build(model.eval(), forms).SerializeToString()
+    content = _build(model, forms).SerializeToString()
     inputs, frame = _test_cases(model.encoder, forms)
     (scores,) = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(
         None, inputs
@@ -105,6 +106,7 @@ def _build(model: Model, forms: dict[str, str]) -> onnx.ModelProto:
     fed: list[Any] = []
     singles, offsets, examples = [], [], []
     for field, offset in zip(encoder.fields.values(), encoder.offsets, strict=True):
+        refuse_inherited_nodes(field)
         encoded = encode(field, graph)
         if field.multi_valued:
             fed += [graph.Add(encoded.indices, offset), encoded.values]
@@ -202,4 +204,7 @@ def _texts(field: Field, column: str) -> list[str]:
     known = vars(field).get("vocabulary", ["a", "7"])[:20]
     if isinstance(field, Cross):
         return [each.split(ITEM)[field.columns.index(column)] for each in known[:3]]
-    return known
+    # Values that only resemble known ones show a field that maps its values before it looks.
+    return known + [
+        like for each in known[:5] for like in (f"{each}x", f"x{each}", each.swapcase())
+    ]

@@ -1,14 +1,17 @@
 """Each kind of field as ONNX nodes. `exporting` checks them against the fields themselves."""
 
 from functools import singledispatch
+from itertools import takewhile
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from fm_lightning.errors import InputError
-from fm_lightning.features.categories import Categorical, Cross, Hashed, List
+from fm_lightning.features.categories import Categorical, Cross, Hashed
 from fm_lightning.features.field import UNKNOWN, Field
+from fm_lightning.features.lists import List
 from fm_lightning.features.numbers import Amount, Bucketed, Number
 from fm_lightning.features.records import ITEM
 from fm_lightning.features.times import TimePart
@@ -89,7 +92,15 @@ class Encoded(NamedTuple):
 
 @singledispatch
 def encode(field: Field, graph: Graph) -> Encoded:
-    raise InputError(f"A field of the kind {field.kind} cannot be exported.")
+    raise InputError(f"A field of the kind {field.kind} cannot be exported: it has no ONNX nodes.")
+
+
+def refuse_inherited_nodes(field: Field) -> None:
+    """Raise if the field's class has methods of its own, and only its base class's nodes."""
+    for kind in takewhile(lambda each: each not in encode.registry, type(field).__mro__):
+        own = (v for name, v in vars(kind).items() if not name.startswith("__"))
+        if any(isinstance(each, FunctionType | property) for each in own):
+            encode.dispatch(object)(field, Graph({}))
 
 
 @encode.register

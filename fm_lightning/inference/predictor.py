@@ -15,10 +15,11 @@ from fm_lightning.features.records import Spelling
 from fm_lightning.inference.explaining import Explainer
 from fm_lightning.inference.recommending import Recommender
 from fm_lightning.inference.requests import encode_request, is_request
-from fm_lightning.inference.scoring import open_rows, outputs_of, read_chunks
+from fm_lightning.inference.scoring import in_eval_mode, open_rows, outputs_of, read_chunks
 from fm_lightning.inference.writing import write_table
 from fm_lightning.models.base import Model
 from fm_lightning.progress import counted
+from fm_lightning.threads import prepare_for_forks
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -39,7 +40,8 @@ class Predictor:
         if model.constant is None:
             raise InputError("The model has not been trained yet.")
         require(decimal in (None, ".", ","), "decimal", decimal, ". or ,")
-        self.model, self.spelling = model, Spelling(decimal, date_format)
+        prepare_for_forks()
+        self.model, self.spelling = in_eval_mode(model), Spelling(decimal, date_format)
         self._counts = np.zeros((len(model.encoder.fields), 2))
 
     @classmethod
@@ -117,7 +119,12 @@ class Predictor:
             exclude_on: The user's and the item's column in it. By default, the likeliest ids.
         """
         best = Recommender(self.model, self.spelling, queries, items, k, exclude, exclude_on)
-        return _as_frame(best.tables(), best.names)
+        return _as_frame(self.ranked(best), best.names)
+
+    def ranked(self, best: Recommender) -> Iterator[pa.Table]:
+        """The recommender's tables. Once they are read, `unknown` is that of its rows."""
+        yield from best.tables()
+        self._counts = best.counts
 
     def explain(self, rows: Source) -> "DataFrame":
         """`row`, `term` and `contribution`. A row's terms sum to its logit, or its number."""

@@ -1,5 +1,6 @@
 """The best items for each query."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from fm_lightning.batch import Rows
 from fm_lightning.data.loader import in_order
-from fm_lightning.data.reading import Sheet, Source, find_sheets, join
+from fm_lightning.data.reading import Sheet, Source, as_scalars, find_sheets, join
 from fm_lightning.errors import InputError, require, require_whole
+from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.inferring import names_an_id
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import Records, Spelling, by_value, plain, position
@@ -21,6 +23,7 @@ from fm_lightning.models.base import Model
 
 SCORES_AT_A_TIME = 2**23
 PAIRS_AT_A_TIME = 2**18
+ITEM_NAME = re.compile("(item|product|article|movie|film|video|track|song|book|ad|offer|sku)(id)?")
 REMEDY = "--exclude_on takes a column of the queries, and then one of the items."
 
 
@@ -38,7 +41,7 @@ class Recommender:
         exclude_on: Sequence[str] | None = None,
     ) -> None:
         require_whole(k, "--k", 1)
-        self.model, self.spelling, self.k = model.eval(), spelling, k
+        self.model, self.spelling, self.k = model, spelling, k
         columns = model.encoder.columns
         self.queries, listed = find_sheets(queries, columns), find_sheets(items, columns, "items' ")
         self.query_names, item_names = (
@@ -60,6 +63,9 @@ class Recommender:
         if not len(self.items_as_given):
             raise InputError(f"{listed[0].title} has no items.")
         self.items = Side.of(model.encoder, records)
+        self.counts = np.zeros((len(model.encoder.fields), 2))
+        """For each field, its unknown values and all its values, among the queries or the items."""
+        self.same_item = self._same_item(exclude_on)
         self.sheets = [*self.queries, *listed]
         self.past = None
         if exclude is not None:
@@ -68,6 +74,16 @@ class Recommender:
             names = list(exclude_on or [self._id(past[0], each) for each in sides])
             require(len(names) == 2, "--exclude_on", names, "the user's column and the item's")
             self.past = Past(names, self._whole(past, names, ())[0].table, self.items_as_given)
+
+    def _same_item(self, exclude_on: Sequence[str] | None) -> Tensor | None:
+        """If an item has several rows, a number for each row's item."""
+        ids = [name for name in self.item_columns if ITEM_NAME.fullmatch(plain(name))]
+        items, names = self.items_as_given, list(exclude_on or ())[1:2] or ids
+        flat = [each.name for each in items.schema if not pa.types.is_nested(each.type)]
+        names = names or list(dict.fromkeys([*self.item_columns, *flat]))
+        cells = (_ids(items, name).dictionary_encode().indices for name in names)
+        distinct, same = np.unique(np.stack(list(cells)), axis=1, return_inverse=True)
+        return torch.from_numpy(same.ravel()) if distinct.shape[1] < len(items) else None
 
     def _whole(
         self, sheets: list[Sheet], needed: Sequence[str], kept: Sequence[str]
@@ -101,9 +117,16 @@ class Recommender:
         for records, as_given in chunks:
             queries, everyone = Side.of(encoder, records), np.arange(len(records))
             pairs = partial(encode_pairs, encoder, queries, items=self.items)
+            each_query, own_fields = pairs(everyone, places=first), _marked(encoder, queries)
+            self.counts += (
+                encoder.count_unknown(each_query) * ~_marked(encoder, self.items)[:, None]
+            )
+            if not self.counts[_marked(encoder, self.items)].any():
+                each_item = pairs(first, places=everything)
+                self.counts += encoder.count_unknown(each_item) * ~own_fields[:, None]
             if self._splits(queries):
-                parts = parts or self._part(pairs(first, places=everything), self.items)
-                own, vectors = self._part(pairs(everyone, places=first), queries)
+                parts = parts or self._part(each_item, self.items)
+                own, vectors = self._part(each_query, queries)
             step = max(1, (SCORES_AT_A_TIME if parts else PAIRS_AT_A_TIME) // len(everything))
             for start in range(0, len(records), step):
                 rows = everyone[start : start + step]
@@ -125,7 +148,7 @@ class Recommender:
     def _part(self, pairs: Rows, side: Side) -> tuple[Tensor, Tensor]:
         """The raw outputs and the summed vectors of pairs, with the other side's values at 0."""
         model, outputs, vectors = self.model, [], []
-        mine = torch.tensor([name in side.features for name in model.encoder.fields]).float()
+        mine = torch.from_numpy(_marked(model.encoder, side)).float()
         for batch in in_order(pairs):
             values = mine.repeat_interleave(torch.tensor(batch.bounds).diff())
             values = values.expand(batch.indices.shape)
@@ -139,12 +162,28 @@ class Recommender:
     def _best(self, outputs: Tensor, queries: pa.Table, raw: bool) -> pa.Table:
         if self.past:
             outputs[self.past.pairs(queries)] = -torch.inf
+        if self.same_item is not None:
+            outputs = _only_best_rows(outputs, self.same_item)
         best, items = outputs.topk(min(self.k, outputs.shape[1]))
         row, rank = (best > -torch.inf).nonzero().T
         best = self.model.link.output(best[row, rank]) if raw else best[row, rank]
         sides = queries.take(row.numpy()), self.items_as_given.take(items[row, rank].numpy())
         added = rank.numpy() + 1, self.model.link.score(best).numpy()
         return pa.table([*sides[0].columns, *sides[1].columns, *added], self.names)
+
+
+def _marked(encoder: Encoder, side: Side) -> np.ndarray:
+    """For each field, whether it is that side's own."""
+    return np.array([name in side.features for name in encoder.fields])
+
+
+def _only_best_rows(outputs: Tensor, items: Tensor) -> Tensor:
+    """Leave each item, for each query, only the first of its rows with the highest output."""
+    items, rows = items.expand_as(outputs), torch.arange(outputs.shape[1]).expand_as(outputs)
+    highest = outputs.scatter_reduce(1, items, outputs, "amax", include_self=False).gather(1, items)
+    rows_of_highest = torch.where(outputs == highest, rows, outputs.shape[1])
+    first = rows.scatter_reduce(1, items, rows_of_highest, "amin", include_self=False)
+    return torch.where(rows == first.gather(1, items), outputs, -torch.inf)
 
 
 class Past:
@@ -170,5 +209,6 @@ class Past:
 
 
 def _ids(table: pa.Table, name: str) -> pa.Array:
-    cells = by_value(table.column(position(table.column_names, name, "A table", REMEDY)))
+    at = position(table.column_names, name, "A table", REMEDY)
+    cells = by_value(pa.chunked_array(map(as_scalars, table.column(at).chunks)))
     return as_ids(cells.dictionary).take(cells.indices)

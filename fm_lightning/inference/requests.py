@@ -21,6 +21,7 @@ from fm_lightning.features.records import Spelling, position
 
 MOST_ROWS = 500
 TEXTS = ("object", "str", "string")
+SHORT_FLOATS = {"float32", "float16", "Float32", "float[pyarrow]"}
 
 
 def is_request(sheet: Sheet) -> bool:
@@ -58,6 +59,8 @@ def _cells(frame: Any, places: Iterable[int]) -> list[list[Any]]:
     """Those columns as Python's own values, with None for the missing ones."""
     import pandas as pd
 
+    if not SHORT_FLOATS.isdisjoint(map(str, set(frame.dtypes.tolist()))):
+        return [[NotImplemented] for _ in places]  # Python's floats would show more digits.
     # Taking out a row is four times as fast, but rounds ids to floats unless it has text too.
     if len(frame) == 1 and any(str(dtype) in TEXTS for dtype in set(frame.dtypes.tolist())):
         row = frame.iloc[0].tolist()

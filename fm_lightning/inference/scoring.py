@@ -1,12 +1,14 @@
 """What every use of a trained model starts from: raw rows, read in chunks, and their outputs."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import chain
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fm_lightning.batch import Rows
 from fm_lightning.data.criteo import headerless_layout
@@ -16,6 +18,16 @@ from fm_lightning.errors import InputError, suggest
 from fm_lightning.features.records import Records, Spelling, plain
 from fm_lightning.models.base import Model
 from fm_lightning.threads import one_ahead
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def in_eval_mode(module: M) -> M:
+    """A twin that shares the module's weights. The module itself may go on training."""
+    twin = copy(module)
+    children: dict[str, Any] = {name: in_eval_mode(each) for name, each in module.named_children()}
+    twin.training, twin._modules = False, module._modules | children
+    return twin
 
 
 def open_rows(source: Source, needed: Sequence[str], kept: Sequence[str] = ()) -> list[Sheet]:
@@ -53,6 +65,4 @@ def read_chunks(
 
 @torch.no_grad()
 def outputs_of(model: Model, rows: Rows) -> Tensor:
-    if model.training:
-        model.eval()
     return torch.cat([model(batch.to(model.device)).cpu() for batch in in_order(rows)])

@@ -2,17 +2,24 @@
 
 import csv
 import io
+import logging
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
 from fm_lightning.data.reading import Sheet
 from fm_lightning.errors import InputError
 from fm_lightning.files import replacing
+
+logger = logging.getLogger(__name__)
+
+FORMULA = r"(?s)^(=|[-+@].*[(!|])"
+"""What a spreadsheet would run. An id such as -5 or @anna is left as it is."""
 
 
 def write_table(
@@ -34,16 +41,36 @@ def write_table(
 
 def _write_csv(tables: Iterable[pa.Table], names: Sequence[str], path: Path) -> int:
     header, rows = io.StringIO(), 0
-    csv.writer(header, lineterminator="\n").writerow(names)
+    titles, guarded = _as_text(pa.table([pa.array(names, pa.string())], [""]))
+    csv.writer(header, lineterminator="\n").writerow(titles[0].to_pylist())
     with path.open("wb") as file:
         file.write(header.getvalue().encode())
-        for table in tables:
+        for table, formulas in map(_as_text, tables):
             try:
                 file.write(_as_csv(table, "none"))
             except pa.ArrowInvalid:  # Arrow quotes either all text or none.
                 file.write(_as_csv(table, "needed"))
-            rows += len(table)
+            rows, guarded = rows + len(table), guarded + formulas
+    if guarded:
+        logger.warning(
+            "Put ' before %s cells that a spreadsheet would take for formulas. Parquet keeps "
+            "them exact.",
+            f"{guarded:,}",
+        )
     return rows
+
+
+def _as_text(table: pa.Table) -> tuple[pa.Table, int]:
+    """With ' before each formula, and how many there were."""
+    count = 0
+    for at, cells in enumerate(table.columns):
+        if pa.types.is_primitive(cells.type):
+            continue
+        text = cells.cast(pa.string())
+        if found := pc.sum(formulas := pc.match_substring_regex(text, FORMULA)).as_py():
+            guarded = pc.if_else(formulas, pc.binary_join_element_wise("'", text, ""), text)
+            table, count = table.set_column(at, table.column_names[at], guarded), count + found
+    return table, count
 
 
 def _as_csv(table: pa.Table, quoting: str) -> pa.Buffer:

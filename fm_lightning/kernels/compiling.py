@@ -1,5 +1,7 @@
 """How the kernels are compiled, cached and threaded."""
 
+import contextlib
+import threading
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +23,12 @@ def kernel(*, parallel: bool) -> Callable[[Any], Any]:
 
     def compile_lazily(function: Any) -> Any:
         function.__qualname__ += f"_{_SOURCES:08x}"
-        return numba.njit(error_model="numpy", parallel=parallel, cache=True, nogil=True)(function)
+        compiled = numba.njit(error_model="numpy", parallel=parallel, nogil=True)(function)
+        with contextlib.suppress(
+            RuntimeError
+        ):  # With no folder to write to, it compiles each time.
+            compiled.enable_caching()
+        return compiled
 
     return compile_lazily
 
@@ -34,3 +41,11 @@ def match_threads() -> int:
     if torch.get_num_threads() != wanted:  # Starting Numba resets the OpenMP pool they share.
         torch.set_num_threads(wanted)
     return int(threads)
+
+
+def scoring_threads() -> int:
+    """Only the main thread may use Numba's pool, since its `workqueue` aborts on two callers."""
+    alone = (
+        threading.current_thread() is not threading.main_thread() or torch.get_num_threads() == 1
+    )
+    return 1 if alone else match_threads()

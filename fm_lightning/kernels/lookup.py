@@ -39,6 +39,24 @@ def look_up(
         _sum_fields(zero, start, stop, slots, values, table.factors, fields)
 
 
+@kernel(parallel=False)
+def look_up_alone(
+    zero: Any,
+    _threads: int,
+    slots: Slots,
+    values: Any,
+    table: Weights,
+    rarity: Any,
+    sums: np.ndarray,
+    totals: np.ndarray,
+    fields: Any,
+) -> None:
+    """`look_up` without Numba's pool, which neither a forked child nor two callers may enter."""
+    start, stop = int64(0), len(slots.indices)
+    _sum_rows(zero, start, stop, slots, values, table, rarity, sums, totals)
+    _sum_fields(zero, start, stop, slots, values, table.factors, fields)
+
+
 @inner
 def _sum_rows(
     zero: Any,

@@ -10,8 +10,8 @@ from torch import Tensor
 from fm_lightning.batch import Batch
 from fm_lightning.kernels import fm
 from fm_lightning.kernels.arrays import Adagrad, Share, Slots, Weights
-from fm_lightning.kernels.compiling import match_threads
-from fm_lightning.kernels.lookup import look_up
+from fm_lightning.kernels.compiling import match_threads, scoring_threads
+from fm_lightning.kernels.lookup import look_up, look_up_alone
 from fm_lightning.kernels.update import GAP, update
 from fm_lightning.kernels.vectors import Zero
 from fm_lightning.nn.link import Link
@@ -117,8 +117,9 @@ class _Lookup(torch.autograd.Function):
         sums, totals = np.empty((4, rows), np.float32), table._vectors(rows)
         fields = bias.new_empty(rows, count if table.with_fields else 0, table.factors.shape[1])
         rarity = table.rarity.numpy() if table.training else None
-        look_up(
-            table._zero(), match_threads(), *table._slots(batch), table._weights(), rarity,
+        threads = match_threads() if table.training else scoring_threads()
+        (look_up if table.training or threads > 1 else look_up_alone)(
+            table._zero(), threads, *table._slots(batch), table._weights(), rarity,
             sums, totals, _by_field(fields),
         )  # fmt: skip
         shares = batch.shares().numpy()

@@ -12,12 +12,13 @@ from torch import Tensor
 from fm_lightning.batch import Batch, Cursor
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.module import DataModule
+from fm_lightning.data.provenance import Provenance
 from fm_lightning.data.splits import TEST, VAL
 from fm_lightning.errors import InputError
+from fm_lightning.features.encoder import Encoder
 from fm_lightning.models import loop
 from fm_lightning.models.checkpoint import KEY, damage_reported
 from fm_lightning.models.network import Backend, Network
-from fm_lightning.models.provenance import Provenance
 from fm_lightning.models.reporting import Reporter
 from fm_lightning.models.warming import old_rows
 from fm_lightning.nn.link import Link
@@ -42,8 +43,9 @@ class Model(Network):
         """The settings that were left to the model, as it chose them."""
         self.trained_on = Provenance()
         self.optimizer_state: dict[int, dict[str, Tensor]] = {}
-        """That of the checkpoint, for a warm start."""
-        self._resuming = self._warming = False
+        """That of the checkpoint or of the last fit, for a warm start."""
+        self._resuming = False
+        self._refusal: InputError | None = None
 
     # Training
 
@@ -61,13 +63,26 @@ class Model(Network):
             raise InputError("The table needs 32 bits. Use --trainer.precision bf16-mixed.")
         data = self.data
         loop.silence_false_alarms()
+        if stage == "fit" or self.constant is not None:
+            self.introduce(data)
         if stage == "fit":
-            if not hasattr(self, "encoder"):
-                self.build(data.encoder)
-            elif self._warming:
-                self._take_in_new_values()
+            self._refusal = None
+            try:
+                if self.constant is None:
+                    self.build(data.encoder)
+                else:
+                    self._take_in_new_values()
+            except InputError as error:
+                # Lightning loads a checkpoint only after this hook, and that may yet overrule it.
+                if self.constant is None:
+                    raise
+                self._refusal = error
             seed = self.trainer.strategy.broadcast(int(torch.randint(2**31, ())))
             self.cursor, self._resuming = Cursor(seed, self.trainer.current_epoch), False
+
+    def introduce(self, data: DataModule) -> None:
+        """Tell the data what this model remembers of its earlier data."""
+        data.follow(self.trained_on, getattr(self, "encoder", Encoder({})))
 
     def warm_copy(self) -> Self:
         """A copy whose next fit goes on from these weights, with rows for the data's new values."""
@@ -76,9 +91,6 @@ class Model(Network):
             copy = deepcopy(self)
         finally:
             self._trainer = trainer
-        if trainer and trainer.optimizers:
-            copy.optimizer_state = deepcopy(trainer.optimizers[0].state_dict()["state"])
-        copy._warming = True
         return copy
 
     def _take_in_new_values(self) -> None:
@@ -102,19 +114,24 @@ class Model(Network):
 
     def on_fit_start(self) -> None:
         data, fresh = self.data, self.constant is None
+        if self._refusal:
+            raise self._refusal
+        self._check_task(trained=not fresh)
         encoded = data.encoded(self.encoder)
         if not encoded.spread > 0:
             raise InputError(f"The training rows of {data.title} all have one label, or no weight.")
-        trained_on = Provenance.of(data, self.encoder, self.trains_on_validation)
+        trained_on = data.provenance(self.encoder, self.trains_on_validation)
         if self._resuming:
             self.trained_on.refuse_resuming(trained_on)
             data.adopt_fields(self.encoder)
-        elif self._warming:
-            self.trained_on.refuse_measuring(data, self.encoder, TEST)
+        elif not fresh:
+            for part in (TEST,) if self.trains_on_validation else (TEST, VAL):
+                data.refuse_measuring(part)
         self.trained_on = trained_on
-        self._check_task(trained=not fresh)
         if data.task == "binary":
-            self.link = Link(offset=math.log(data.negative_rate))
+            before, self.link = self.link, Link(offset=math.log(data.negative_rate))
+            if not fresh:  # Under another rate, its scores stay as they were.
+                self.table.bias.data += before.offset - self.link.offset
             self.constant = math.log(encoded.mean / (1 - encoded.mean)) + self.link.offset
         else:
             self.link = Link(True, encoded.mean, encoded.spread) if fresh else self.link
@@ -122,7 +139,9 @@ class Model(Network):
         self.reporter = Reporter(self.link).to(self.device)
         self.train()
         self.start(encoded, fresh)
-        self._warming = False
+
+    def on_fit_end(self) -> None:
+        self.optimizer_state = self.trainer.optimizers[0].state_dict()["state"]
 
     def _check_task(self, trained: bool = True) -> None:
         if trained and self.link.regression != (self.data.task == "regression"):
@@ -142,11 +161,11 @@ class Model(Network):
     def on_validation_start(self) -> None:
         if self.trainer.state.fn != "fit":
             self._check_task()
-            self.trained_on.refuse_measuring(self.data, self.encoder, VAL)
+            self.data.refuse_measuring(VAL)
 
     def on_test_start(self) -> None:
         self._check_task()
-        self.trained_on.refuse_measuring(self.data, self.encoder, TEST)
+        self.data.refuse_measuring(TEST)
 
     def validation_step(self, batch: Batch) -> None:
         constant = None if self.trainer.state.fn == "fit" else self.constant
@@ -156,10 +175,15 @@ class Model(Network):
         self.validation_step(batch)
 
     def on_validation_epoch_end(self) -> None:
-        self.reporter.report_held_out(self, "val")
+        self._report("val", VAL)
 
     def on_test_epoch_end(self) -> None:
-        self.reporter.report_held_out(self, "test")
+        self._report("test", TEST)
+
+    def _report(self, stage: str, part: int) -> None:
+        labels = self.data.encoded(self.encoder).parts[part].labels
+        assert labels is not None
+        self.reporter.report_held_out(self, stage, labels)
 
     # What a checkpoint holds for training to go on
 
@@ -167,7 +191,7 @@ class Model(Network):
         super().on_save_checkpoint(checkpoint)
         checkpoint[KEY] |= {
             "chosen": self.chosen,
-            "trained_on": list(self.trained_on),
+            "trained_on": self.trained_on.state(),
             "cursor": [self.cursor.seed, self.cursor.epoch, self.cursor.row],
         }
 
@@ -179,7 +203,9 @@ class Model(Network):
             self.trained_on = Provenance.from_state(stored["trained_on"])
             self.cursor.seed, self.cursor.epoch, self.cursor.row = map(int, stored["cursor"])
             self.optimizer_state = checkpoint.get("optimizer_states", [{"state": {}}])[0]["state"]
-        self.reporter, self._warming = Reporter(self.link), False
+        self.reporter, self._refusal = Reporter(self.link), None
+        if self._trainer:
+            self.introduce(self.data)
         if self._trainer and self.trainer.state.fn == "fit" and "loops" in checkpoint:
             batches = self.cursor.row // (self.data.batch_size * self.cursor.group)
             loop.rewind(checkpoint, self.cursor.epoch, batches, begun=self.cursor.row > 0)

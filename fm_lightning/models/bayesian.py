@@ -1,6 +1,7 @@
 """The Bayesian Factorization Machine (Freudenthaler, Schmidt-Thieme and Rendle 2011)."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -102,6 +103,7 @@ class BayesianFM(Model):
             self.print("--model.graded cannot take effect: these labels were not cut from grades.")
         self._sampler = Sampler(
             self._rows(encoded),
+            encoded.counted,
             self.encoder.sizes,
             history,
             self.link,
@@ -153,6 +155,14 @@ class BayesianFM(Model):
             self.reporter.add(self._latest, labels, weights, None)
             self.reporter.report_training(self)
             self._sampler.fold_into(self.table)
+
+    def on_train_end(self) -> None:
+        if (done := self._sampler.sweeps) < self.sweeps:
+            warnings.warn(
+                f"Only {done:,} of {self.sweeps:,} sweeps ran before the Trainer stopped. All of "
+                f"them take max_epochs {self.default_epochs}.",
+                stacklevel=1,
+            )
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         if self._sampler and self._trainer and self.trainer.training:  # A save in mid-epoch.

@@ -11,8 +11,9 @@ import torch
 from lightning import LightningModule
 
 from fm_lightning.errors import InputError
+from fm_lightning.models.migration import migrate_format_1
 
-FORMAT = 1
+FORMAT = 2
 KEY = "fm_lightning"
 """Where a checkpoint holds what Lightning does not store by itself."""
 
@@ -39,10 +40,13 @@ def our_part(checkpoint: dict[str, Any], name: object = "The file") -> dict[str,
     if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get(KEY), dict):
         raise InputError(f"{name} is not a checkpoint of fm-lightning.")
     stored: dict[str, Any] = checkpoint[KEY]
+    if stored.get("format") == 1:
+        with damage_reported(name):
+            migrate_format_1(stored)
     if stored.get("format") != FORMAT:
         raise InputError(
-            f"{name} has format {stored.get('format')}, and this version reads format {FORMAT}. "
-            "Upgrade fm-lightning."
+            f"{name} has format {stored.get('format')}, and this version reads up to "
+            f"{FORMAT}. Upgrade fm-lightning."
         )
     return stored
 

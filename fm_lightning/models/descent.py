@@ -110,7 +110,7 @@ class GradientModel(Model):
         table.set_frequencies(encoded.frequencies)
         if fresh:
             table.start_from(encoded.raw_constant(self.link.regression))
-        if self._warming and self.optimizer_state:
+        if self.optimizer_state and not self._resuming:
             optimizer = trainer.optimizers[0]
             optimizer.load_state_dict(
                 optimizer.state_dict() | {"state": deepcopy(self.optimizer_state)}

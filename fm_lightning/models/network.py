@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import os
 from abc import ABC, abstractmethod
 from typing import Any, Literal, Self, get_args
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from fm_lightning.batch import Batch
 from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.encoder import Encoder
+from fm_lightning.memory import memory_limit
 from fm_lightning.models.checkpoint import (
     FORMAT,
     KEY,
@@ -86,7 +86,7 @@ class Network(LightningModule, ABC):
             raise InputError(
                 f"{type(self).__name__} needs a rank above 0, and a field with vectors."
             )
-        _refuse_if_too_large(encoder.size, self.rank)
+        refuse_if_too_large(encoder.size, self.rank)
         self.encoder = encoder
         self.table = kind(encoder.sizes, self.rank, encoder.linear_only, not self.is_plain_fm)
         self.build_layers(paired)
@@ -141,15 +141,12 @@ class Network(LightningModule, ABC):
         self.build(encoder)
 
 
-def _refuse_if_too_large(features: int, rank: int) -> None:
-    """Before anything is allocated. Adagrad doubles the table, and a feature has 8 bytes more."""
-    needed = features * 8 * (rank + 2)
-    memory = (
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else needed
-    )
+def refuse_if_too_large(features: int, rank: int) -> None:
+    """Raise before anything is allocated. Adagrad doubles the table; counting adds 32 bytes."""
+    needed, memory = features * (8 * (rank + 1) + 32), memory_limit()
     if needed > memory:
         raise InputError(
-            f"A table of {features:,} features at rank {rank} needs {needed / 1e9:,.0f} GB, and "
-            f"this machine has {memory / 1e9:,.0f}. Hash the largest fields into fewer `buckets`, "
-            "raise their `min_count`, or lower --model.rank."
+            f"A table of {features:,} features at rank {rank} needs {needed / 1e9:,.1f} GB, and "
+            f"this machine has {memory / 1e9:,.1f} for this process. Hash the largest fields into "
+            "fewer `buckets`, raise their `min_count`, or lower --model.rank."
         )

@@ -17,6 +17,7 @@ from fm_lightning.nn.link import Link
 from fm_lightning.nn.metrics import GroupAUROC
 
 TEST_ONLY = ("normalized_entropy", "calibration")
+HANDFUL = 20
 DIVERGED = 1e3
 """No model that is learning has a loss this high, on logits or on standardized numbers."""
 
@@ -63,7 +64,7 @@ class Reporter(nn.Module):
         if batch.groups is not None and constant is not None:
             self.grouped.update(outputs, batch.labels, batch.weights, batch.groups)
 
-    def report_held_out(self, model: LightningModule, stage: str) -> None:
+    def report_held_out(self, model: LightningModule, stage: str, labels: Tensor) -> None:
         figures, histogram = _finish(self.held_out, keep_all=stage == "test")
         if self.guessed.update_called:
             self.constant, _ = _finish(self.guessed)
@@ -82,10 +83,32 @@ class Reporter(nn.Module):
         _log(model, stage, figures)
         if "bce" in figures and "auroc" not in figures:
             warnings.warn(f"The {rows} rows are all of one class: there is no AUROC.", stacklevel=1)
+        if model.trainer.state.fn != "fit":
+            self._warn_of_doubts(model, rows, figures, labels)
         if stage == "test" and histogram is not None and model.trainer.is_global_zero:
             for logger in model.loggers:
                 if isinstance(logger, TensorBoardLogger):
                     draw_plots(logger.experiment, histogram.cpu(), model.global_step)
+
+    def _warn_of_doubts(
+        self, model: LightningModule, rows: str, figures: dict[str, float], labels: Tensor
+    ) -> None:
+        name, loss = self.link.monitor, "RMSE" if self.link.regression else "log loss"
+        doubts = []
+        if round(figures[name], 4) > round(self.constant[name], 4):
+            doubts.append(
+                f"The model is worse than a constant: its {loss} on the {rows} rows is "
+                f"{figures[name]:.4f}, against {self.constant[name]:.4f}."
+            )
+        clicks = int(labels.count_nonzero())
+        fewest, what = min((clicks, "click"), (len(labels) - clicks, "non-click"))
+        if fewest < HANDFUL and not self.link.regression:
+            doubts.append(
+                f"The {rows} rows have only {fewest} {what}{'s' * (fewest != 1)}, so their metrics "
+                "are mostly chance."
+            )
+        for doubt in doubts if model.trainer.is_global_zero else ():
+            warnings.warn(doubt, stacklevel=1)
 
 
 def _finish(metrics: Metric, keep_all: bool = False) -> tuple[dict[str, float], Tensor | None]:
@@ -96,7 +119,8 @@ def _finish(metrics: Metric, keep_all: bool = False) -> tuple[dict[str, float], 
 
 
 def _log(model: LightningModule, stage: str, figures: dict[str, float]) -> None:
-    if not all(map(math.isfinite, figures.values())) or figures.get("loss", 0) > DIVERGED:
+    unpenalized = figures.get("loss", 0) - figures.get("l2", 0)
+    if not all(map(math.isfinite, figures.values())) or unpenalized > DIVERGED:
         raise DivergedError(
             f"Training diverged: the {stage} loss is huge, or not finite, at step "
             f"{model.global_step}. Lower --model.learning_rate."

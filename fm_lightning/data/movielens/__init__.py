@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from fm_lightning.data.movielens.reading import read_ratings
 from fm_lightning.data.movielens.sources import provide
 from fm_lightning.data.splits import TEST, Split
 from fm_lightning.errors import InputError, require
-from fm_lightning.features.categories import Categorical, List
+from fm_lightning.features.categories import Categorical
 from fm_lightning.features.field import Field
+from fm_lightning.features.lists import List
 from fm_lightning.features.numbers import Bucketed
 from fm_lightning.features.parsing import as_numbers
 from fm_lightning.features.records import Records
@@ -28,7 +29,7 @@ class MovieLens(DataModule):
         variant: Which of the data sets.
         context: Whether to add the film's genres and year, the rating's day and, in 100k and
             1m, the user's age, gender and occupation.
-        threshold: A rating of this or more is positive.
+        threshold: A rating of this or more is positive. By default 3, or a checkpoint's.
         task: `regression` predicts the rating itself.
         fold: From 1 to 5, for 100k: test on GroupLens's u1.test, and so on.
         batch_size: Rows in a training step.
@@ -36,12 +37,14 @@ class MovieLens(DataModule):
             (`group`), or the file's `tail`.
     """
 
+    defaults: ClassVar[dict[str, Any]] = {"threshold": 3.0}
+
     def __init__(
         self,
         root: str = "data",
         variant: Literal["100k", "1m", "latest-small", "25m", "32m"] = "100k",
         context: bool = False,
-        threshold: float = 3,
+        threshold: float | None = None,
         task: Task = "binary",
         fold: int | None = None,
         batch_size: int = 1024,
@@ -49,13 +52,18 @@ class MovieLens(DataModule):
     ) -> None:
         super().__init__(batch_size, split, {"time": "timestamp", "group": "user"}.get(split))
         require(variant in VARIANTS, "--data.variant", variant, f"one of {', '.join(VARIANTS)}")
-        require(0.5 < threshold <= 5, "--data.threshold", threshold, "above 0.5 and at most 5")
         require(task in get_args(Task), "--data.task", task, "binary or regression")
         folds = (None, *range(1, 6)) if variant == "100k" else (None,)
         require(fold in folds, "--data.fold", fold, "from 1 to 5, and is only for 100k")
         self.task, self.fold = task, fold
         self.folder = Path(root).expanduser() / f"ml-{variant}"
-        self.variant, self.context, self.threshold = variant, context, threshold
+        self.variant, self.context = variant, context
+        self.given = {} if threshold is None else {"threshold": float(threshold)}
+        self.use_options(self.options)
+
+    def use_options(self, options: dict[str, Any]) -> None:
+        self.threshold = threshold = options["threshold"]
+        require(0.5 < threshold <= 5, "--data.threshold", threshold, "above 0.5 and at most 5")
 
     @property
     def title(self) -> str:

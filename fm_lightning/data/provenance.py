@@ -1,0 +1,52 @@
+"""What a model remembers of its data: what the data meant, and which rows have trained."""
+
+import zlib
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from fm_lightning.data.fingerprints import Fingerprint, FirstRows, fingerprint_from
+from fm_lightning.errors import InputError
+
+
+@dataclass(frozen=True)
+class Provenance:
+    options: dict[str, Any] = field(default_factory=dict)
+    """The data's options, such as its label. Later data has them unless it is told otherwise."""
+    fingerprints: list[Fingerprint | FirstRows] = field(default_factory=list)
+    """The rows of each fit in the chain of warm starts."""
+    rows: int = 0
+    """A checksum of the last fit's training rows as they were encoded."""
+    batch_size: int = 0
+    classes: int = 0
+    """A checksum of what the labels were called."""
+    variant: str = ""
+    click_rate: float | None = None
+    """That of the training rows, as the log had them."""
+
+    def state(self) -> dict[str, Any]:
+        return vars(self) | {"fingerprints": [each.state() for each in self.fingerprints]}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        fingerprints = list(map(fingerprint_from, state["fingerprints"]))
+        return replace(cls(**state), options=dict(state["options"]), fingerprints=fingerprints)
+
+    def refuse_resuming(self, now: "Provenance") -> None:
+        if (self.rows, self.batch_size) != (now.rows, now.batch_size):
+            raise InputError(
+                "The checkpoint cannot be resumed: it was trained on other rows, or with another "
+                "batch size. Give the same --data options as in its run's config.yaml, or train "
+                "on from it with --warm_start."
+            )
+
+    def refuse_swapped(self, negative: str, positive: str) -> None:
+        """Raise if what was a click in training now is none."""
+        if self.classes == checksum(positive, negative):
+            raise InputError(
+                f"The model was trained with {negative!r} as the click, and here that is "
+                f"{positive!r}. Set --data.positive."
+            )
+
+
+def checksum(*parts: object) -> int:
+    return zlib.crc32(repr(list(parts)).encode())
