@@ -12,7 +12,7 @@ from fm_lightning.errors import InputError
 
 def refuse_url(path: Path) -> None:
     """Raise if the path is a URL, which would otherwise become a folder named like its scheme."""
-    if re.match(r"\w[\w+.-]+:(:\w+:)*/", path.as_posix()):
+    if re.match(r"\w[\w+.-]+:(:\w+:)*(/|$)", path.as_posix()):
         raise InputError(
             f"{path.as_posix().replace(':/', '://', 1)} is a URL, and only local paths can be "
             "written to. Mount the storage, or copy the result there afterwards."

@@ -16,6 +16,7 @@ from fm_lightning.models.descent import GradientModel
 CONFIGS = Path(__file__).parent.parent / "configs"
 MODELS = [kind for kind in subclasses(Model).values() if kind.__module__.startswith("fm_lightning")]
 DESCENDING = [kind for kind in MODELS if issubclass(kind, GradientModel)]
+BEST = Path("runs/fm_table/version_0/checkpoints/best.ckpt")
 GENRES = {1: "Action", 5: "Comedy", 8: "Drama", 18: "Western"}
 
 
@@ -92,6 +93,12 @@ def write_movielens(root, variant, rng, rows=3000):
 def small(kind):
     """Options that keep a model's fit short."""
     return ["--model", kind.__name__, "--trainer.max_epochs", 2]
+
+
+def fit_table(cli, path, *options):
+    """A short fit of an FM on a file whose label is `clicked`. Its weights are at BEST."""
+    data = ["--data=Table", "--data.path", path, "--data.label=clicked"]
+    return cli("fit", "--model=FM", "--trainer.max_epochs=2", *data, *options)
 
 
 def clicks(rows=2000, seed=0):

@@ -118,7 +118,10 @@ def with_line(number, line):
             text(FRAME.assign(price=[f"{n:,}".replace(",", ".") for n in range(900, 1200)] * 2)),
             "decimals or thousands",
         ),
-        (text(FRAME.assign(price="$" + FRAME.price.astype(str))), r"'\$.*not a number"),
+        (
+            text(FRAME.assign(price=["$", "£"] * 300 + FRAME.price.astype(str))),
+            r"'[$£].*not a number",
+        ),
         ("", r"a\.csv is empty"),
     ],
     ids=lambda value: value[-30:] if len(value) < 80 else "",

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from samples import MODELS, assert_same, clicks, fit
+from samples import MODELS, assert_same, clicks, fit, fit_table
 from sklearn.metrics import log_loss, roc_auc_score
 
 from fm_lightning import FM, InputError, Predictor, Table
@@ -23,10 +23,6 @@ def kinds(frame, **options):
 def labels(values, **options):
     data = Table(pd.DataFrame({"y": values * 5, "x": "a"}), "y", **options)
     return data.targets(data.chunks[0], data.parts)["labels"][: len(values)].tolist()
-
-
-def fit_table(cli, *options):
-    return cli("fit", "--model", "FM", "--data", "Table", "--trainer.max_epochs", 2, *options)
 
 
 INFERRED = {
@@ -43,9 +39,9 @@ def test_kinds_are_inferred_shown_and_written_into_a_config_that_repeats_the_run
     frame = clicks()
     frame.loc[frame.index % 4 == 0, "price"] = None
     frame.to_csv("clicks.csv", index=False)
-    printed = fit_table(cli, "--data.path", "clicks.csv", "--data.label", "clicked")
+    printed = fit_table(cli, "clicks.csv")
     rows = {line.split()[0]: line.split()[1:] for line in printed.out.splitlines() if line}
-    assert rows["user_id"] == ["categorical", "31", "0.0%"]
+    assert rows["user_id"] == ["categorical", "31", "0.0%", "0.0%"]
     assert float(rows["price"][2].strip("%")) == pytest.approx(25, abs=2)
     assert "Left out 'request'" in printed.out
     assert printed.err == ""
@@ -100,7 +96,7 @@ def test_naming_one_field_overrides_only_that_one(fields, changes):
 def test_columns_to_ignore_are_names_whatever_they_look_like(cli, option, left):
     frame = clicks()[["user_id", "item", "price", "clicked"]]
     frame.set_axis(["no", "2024", "007", "1"], axis=1).to_csv("a.csv", index=False)
-    fit_table(cli, "--data.path", "a.csv", "--data.label", "1", "--data.ignore", option)
+    fit_table(cli, "a.csv", "--data.label", "1", "--data.ignore", option)
     columns = Predictor.load("runs/fm_table/version_0/checkpoints/best.ckpt").columns
     assert len(columns) == left
     assert not any(name in option for name in columns)
@@ -132,7 +128,7 @@ def test_ignoring_beats_a_field_that_a_run_s_config_names():
 
 def test_testing_under_another_split_is_refused(cli, refusal):
     clicks().to_csv("a.csv", index=False)
-    fit_table(cli, "--data.path", "a.csv", "--data.label", "clicked")
+    fit_table(cli, "a.csv")
     config = "runs/fm_table/version_0/config.yaml"
     assert "include training rows" in refusal("test", "--config", config, "--data.split", "tail")
     changed = "--data.fields.item", "hashed", "--ckpt_path", "last"
@@ -143,7 +139,7 @@ def test_a_column_that_gives_the_label_away_is_warned_of(cli):
     frame = clicks()
     frame["dwell"] = frame.clicked * np.arange(len(frame)) * 0.37
     frame.to_parquet("a.parquet")
-    printed = fit_table(cli, "--data.path", "a.parquet", "--data.label", "clicked").err
+    printed = fit_table(cli, "a.parquet").err
     assert printed.startswith("warning: 'dwell' alone gives the label away")
     assert printed.count("warning") == 1
 
@@ -258,13 +254,12 @@ def test_tiny_batches_of_rare_clicks_train_and_a_validation_set_without_one_gets
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_one_row_standing_for_ten_gives_the_loss_and_metrics_of_the_ten(backend):
-    frame = clicks(300)[["user_id", "tags", "clicked"]].assign(n=[1, 10, 3] * 100)
-    repeated = frame.loc[frame.index.repeat(frame.n)]
+    frames = [clicks(300, seed)[["user_id", "tags", "clicked"]] for seed in range(3)]
+    frames = [each.assign(n=[1, 10, 3] * 100) for each in frames]
+    repeated = [each.loc[each.index.repeat(each.n)] for each in frames]
     results = []
-    for rows, options in ((frame, {"weight": "n"}), (repeated, {"ignore": "n"})):
-        data = Table(
-            rows, "clicked", val_path=rows, test_path=rows, batch_size=len(rows), **options
-        )
+    for (rows, val, test), options in ((frames, {"weight": "n"}), (repeated, {"ignore": "n"})):
+        data = Table(rows, "clicked", val_path=val, test_path=test, batch_size=len(rows), **options)
         data.encoder = results[0][0] if results else data.encoder
         model, fitter = fit(
             FM, data, epochs=5, l2_factors=0.01, l2_linear=1e-3, learning_rate=0.05, backend=backend
@@ -280,7 +275,7 @@ def test_a_down_sampled_log_scores_and_measures_on_the_true_scale(cli):
     kept = full[(full.clicked == 1) | (np.random.default_rng(0).random(len(full)) < 0.1)]
     kept.to_parquet("kept.parquet")
     options = ["--data.negative_rate", 0.1, "--data.group_by", "user_id", "--data.batch_size", 256]
-    fit_table(cli, "--data.path", "kept.parquet", "--data.label", "clicked", *options)
+    fit_table(cli, "kept.parquet", *options)
     predictor = Predictor.load("runs/fm_table/version_0/checkpoints/best.ckpt")
     assert predictor.predict(full).mean() == pytest.approx(full.clicked.mean(), rel=0.1)
 

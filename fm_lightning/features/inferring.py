@@ -211,9 +211,10 @@ def _for_numbers(
     ordered = evidence.of_order(column, numbers) > CONVINCING
     distinct = evidence.of_identity(column, numbers) > CONVINCING
     if _looks_like_amounts(column, numbers, unique=not as_id):
-        if not distinct:
+        if not distinct or len(numbers) <= Bucketed.buckets:
             return as_amount
-        return both if ordered or AMOUNT_NAME.search(_words(name)) else as_id
+        mostly_rare = column.counts[column.counts < 4].sum() > column.counts.sum() / 2
+        return both if ordered or mostly_rare or AMOUNT_NAME.search(_words(name)) else as_id
     if not as_id:  # A row's number would tell where in a sorted file the clicks are.
         serial = np.ptp(numbers[finite]) < 2 * len(numbers) or _words(name).endswith("id")
         in_order = abs(np.sign(np.diff(numbers[column.codes])).mean()) > 0.9
