@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from fm_lightning.cli.main import main
-from fm_lightning.data.generated import write_click_log
+from fm_lightning.datasets.generated import write_click_log
 
 GIVEN = "--model.learning_rate 0.02 --model.l2_linear 1e-4 --model.l2_factors 1e-3"
 MODELS = {

@@ -20,7 +20,7 @@ import fm_lightning
 from fm_lightning import FM, Criteo, DeepFM, Predictor, Table
 from fm_lightning.bayes.design import Design
 from fm_lightning.cli.main import main
-from fm_lightning.data.criteo import CATEGORIES, COLUMNS
+from fm_lightning.datasets.criteo import CATEGORIES, COLUMNS
 from fm_lightning.features.parsing import as_ids, as_numbers
 
 EPOCHS = []
@@ -82,7 +82,7 @@ def hand_over(path, work):
     data = Criteo(path)
     sizes = [field.size for field in data.encoder.fields.values()]
     arrays = {"offsets": data.encoder.offsets, "sizes": sizes}
-    for name, rows in zip(("train", "val", "test"), data.encoded(data.encoder).parts, strict=True):
+    for name, rows in zip(("train", "val", "test"), data.encoded(data.encoder).splits, strict=True):
         arrays |= {f"{name}_x": rows.indices.numpy(), f"{name}_y": rows.labels.numpy()}
         table = np.column_stack([rows.labels.int(), rows.indices])
         np.savetxt(f"{work}/{name}.svm", table, "%d" + " %d:1" * len(sizes))
@@ -142,7 +142,7 @@ def measure(work, seeds, *options):
 def hand_over_table(work, kind, settings, history):
     """Our features as sparse matrices and in blocks, and the raw columns, for the peers."""
     data = getattr(fm_lightning, kind)(**json.loads(settings))
-    encoder, rows = data.encoder, data.encoded(data.encoder).parts
+    encoder, rows = data.encoder, data.encoded(data.encoder).splits
     names = list(encoder.fields)
     pairs = [(names.index(a), names.index(b)) for a, b in json.loads(history).items()]
     design = Design(rows, encoder.sizes, pairs)
@@ -151,7 +151,7 @@ def hand_over_table(work, kind, settings, history):
         (b.entities, sparse.csc_matrix((b.amounts, b.holders, b.starts)).tocsr(), groups[b.columns])
         for b in design.blocks
     ]
-    order, raw = np.argsort(data.parts, kind="stable"), {}
+    order, raw = np.argsort(data.splits, kind="stable"), {}
     for name, field in encoder.fields.items():
         column = (
             field.keys(data.chunks[0]) if hasattr(field, "keys") else data.chunks[0][field.column]

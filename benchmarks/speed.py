@@ -12,8 +12,8 @@ from statistics import median
 
 from harness import HERE, WORK, environment, header, ours, peer, row, spread
 
-from fm_lightning.data.criteo import CATEGORIES, COLUMNS
-from fm_lightning.data.generated import write_click_log
+from fm_lightning.datasets.criteo import CATEGORIES, COLUMNS
+from fm_lightning.datasets.generated import write_click_log
 
 REPEATS = 3
 LOG = WORK / "generated-1m.txt"

@@ -138,7 +138,7 @@ def judge(shape):
 
 def _fit(model):
     """The error, if there is one."""
-    data = "--data Table --data.path table.csv --data.label y --trainer.logger false"
+    data = "--data Table --data.path table.csv --data.label y --trainer.logger false --final false"
     with (
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()) as said,

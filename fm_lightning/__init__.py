@@ -1,26 +1,25 @@
 """Factorization Machines and DeepFM on PyTorch Lightning."""
 
-from fm_lightning.data.criteo import Criteo
-from fm_lightning.data.movielens import MovieLens
-from fm_lightning.data.table import Table
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from fm_lightning.errors import InputError
-from fm_lightning.inference.predictor import Predictor
-from fm_lightning.models.bayesian import BayesianFM
-from fm_lightning.models.dcnv2 import DCNv2
-from fm_lightning.models.deepfm import DeepFM
-from fm_lightning.models.fm import FM
-from fm_lightning.models.fwfm import FwFM
+
+if TYPE_CHECKING:
+    from fm_lightning.datasets import Criteo, MovieLens, Table
+    from fm_lightning.experiment.fitting import fit
+    from fm_lightning.inference.predictor import Predictor
+    from fm_lightning.models import FM, BayesianFM, DCNv2, DeepFM, FwFM
 
 __version__ = "0.1.0"
-__all__ = [
-    "FM",
-    "BayesianFM",
-    "Criteo",
-    "DCNv2",
-    "DeepFM",
-    "FwFM",
-    "InputError",
-    "MovieLens",
-    "Predictor",
-    "Table",
-]
+__all__ = ["FM", "BayesianFM", "Criteo", "DCNv2", "DeepFM", "FwFM", "InputError", "MovieLens"]
+__all__ += ["Predictor", "Table", "fit"]
+
+
+def __getattr__(name: str) -> object:
+    """Import a name when it is first used, so that `fm-lightning cache` need not wait for torch."""
+    homes = "datasets", "models", "inference.predictor", "experiment.fitting"
+    for home in homes if name in __all__ else ():
+        if hasattr(module := import_module(f"fm_lightning.{home}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'fm_lightning' has no attribute {name!r}")

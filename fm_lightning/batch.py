@@ -30,6 +30,8 @@ class Batch(NamedTuple):
     """(rows,): a number for each row's group, if AUROC within groups is asked for."""
     total: float | None = None
     """If processes share a batch: the whole batch's weight, divided by their number."""
+    fullness: float = 1.0
+    """The share of a full step that it gets, so that a short last batch adds little noise."""
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         return self._apply(lambda part: part.to(device, non_blocking=non_blocking))
@@ -144,5 +146,10 @@ class Cursor:
     epoch: int = 0
     row: int = 0
     """How many rows of this epoch are done."""
-    group: int = 1
+    steps_per_call: int = 1
     """How many batches the model wants to be handed at once."""
+
+    def advance(self, batch_size: int, last: bool) -> None:
+        """Move past one call of `training_step`, which may be the epoch's last."""
+        rows = batch_size * self.steps_per_call
+        self.epoch, self.row = self.epoch + last, 0 if last else self.row + rows - self.row % rows

@@ -2,31 +2,46 @@
 
 import math
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from numbers import Integral
 
+OPTION = re.compile(r"`(model|data|trainer|command)\.(\w+)`")
+"""How a message names an option. Python shows its name, and the command line its flag."""
 
-class InputError(ValueError):
+
+class Message(Exception):  # noqa: N818
+    def __str__(self) -> str:
+        return printable(OPTION.sub(r"`\2`", super().__str__()))
+
+
+class InputError(Message, ValueError):
     """A file or an option is wrong. The message names it, and the remedy."""
 
-    def __str__(self) -> str:
-        return printable(super().__str__())
+
+class InputWarning(Message, UserWarning):
+    """A result is doubtful, or an option has no effect."""
 
 
 class DivergedError(InputError):
-    """The loss has run away."""
+    def __init__(self, symptom: str) -> None:
+        super().__init__(f"Training diverged: {symptom}. Lower `model.learning_rate`.")
+
+
+def warn(message: str) -> None:
+    warnings.warn(InputWarning(message), stacklevel=2)
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a name from a file cannot steer the terminal."""
+    """Spell out control characters, so that a name from a file cannot steer the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Around the import of an optional dependency."""
+    """Say how to install an optional dependency, if its import fails."""
     try:
         yield
     except ImportError as error:
@@ -53,6 +68,6 @@ def require_whole(value: object, option: str, least: int, most: float = math.inf
 
 
 def require(condition: bool, option: str, value: object, expected: str) -> None:
-    """Refuse an option's value unless the condition holds."""
+    """Raise unless the condition holds. The option is named like `model.rank`."""
     if not condition:
-        raise InputError(f"{option} must be {expected}, not {value!r}.")
+        raise InputError(f"`{option}` must be {expected}, not {value!r}.")

@@ -8,7 +8,7 @@ import pytest
 from samples import write_movielens
 
 from fm_lightning.cli.main import main
-from fm_lightning.data.generated import write_click_log
+from fm_lightning.datasets.generated import write_click_log
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +21,8 @@ def _in_a_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
 def _loopback_only(monkeypatch):
     """Every source of data is a closed port, unless a test serves it."""
     closed = "http://127.0.0.1:9"
-    monkeypatch.setattr("fm_lightning.data.movielens.sources.SITES", (closed,))
-    monkeypatch.setattr("fm_lightning.data.criteo.SAMPLE_URL", f"{closed}/dac_sample.tar.gz")
+    monkeypatch.setattr("fm_lightning.datasets.movielens.sources.SITES", (closed,))
+    monkeypatch.setattr("fm_lightning.datasets.criteo.SAMPLE_URL", f"{closed}/dac_sample.tar.gz")
     for name in [name for name in os.environ if name.startswith("PIP_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
@@ -35,7 +35,7 @@ def _short_searches(request, monkeypatch):
     if not (
         request.node.get_closest_marker("real_data") or request.node.get_closest_marker("searches")
     ):
-        monkeypatch.setattr("fm_lightning.models.search.BUDGET", 0)
+        monkeypatch.setattr("fm_lightning.training.search.BUDGET", 0)
 
 
 @pytest.fixture(scope="session")
@@ -63,10 +63,11 @@ def real_data():
 
 @pytest.fixture
 def cli(capsys):
-    """Run a command, and return what it printed."""
+    """Run a command, and return what it printed. A fit skips the final weights unless told."""
 
     def run(*args):
         capsys.readouterr()
+        args = ("fit", "--final=false", *args[1:]) if args[:1] == ("fit",) else args
         main([str(arg) for arg in args])
         return capsys.readouterr()
 

@@ -10,12 +10,12 @@ import torch
 
 from fm_lightning.features.records import Records
 from fm_lightning.models.base import Model
-from fm_lightning.models.checkpoint import subclasses
 from fm_lightning.models.descent import GradientModel
+from fm_lightning.training.checkpoint import subclasses
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 MODELS = [kind for kind in subclasses(Model).values() if kind.__module__.startswith("fm_lightning")]
-DESCENDING = [kind for kind in MODELS if issubclass(kind, GradientModel)]
+GRADIENT_MODELS = [kind for kind in MODELS if issubclass(kind, GradientModel)]
 BEST = Path("runs/fm_table/version_0/checkpoints/best.ckpt")
 GENRES = {1: "Action", 5: "Comedy", 8: "Drama", 18: "Western"}
 

@@ -35,7 +35,10 @@ def test_a_guide_runs(cli, page, outputs):
         if language == "python":
             exec(code, {})
         for line in code.splitlines() if language == "bash" else ():
-            assert "warning" not in cli(*shlex.split(line)[1:]).err
+            assert (
+                "warning"
+                not in cli(*shlex.split(line)[1:], *["--final=true"] * (" fit " in line)).err
+            )
     for name, rows in outputs.items():
         assert len((pd.read_csv if Path(name).suffix == ".csv" else pd.read_parquet)(name)) == rows
 

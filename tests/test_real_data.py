@@ -74,6 +74,6 @@ def test_avazu_trains_with_its_codes_as_categories_and_without_its_id(cli, real_
 
 def test_fold_1_is_grouplens_s_own(real_data):
     data = MovieLens(real_data, task="regression", fold=1)
-    ours = data.chunks[0].table.to_pandas()[data.parts == TEST][["user", "movie"]]
+    ours = data.chunks[0].table.to_pandas()[data.splits == TEST][["user", "movie"]]
     theirs = pd.read_csv(real_data / "ml-100k/u1.test", sep="\t", header=None, dtype=str)[[0, 1]]
     assert sorted(ours.to_numpy().tolist()) == sorted(theirs.to_numpy().tolist())

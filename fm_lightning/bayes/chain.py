@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 from scipy.special import ndtri
 
+from fm_lightning.backends.numba.gibbs import Priors, RowState, add_block, draw_block
 from fm_lightning.bayes.design import Design
 from fm_lightning.bayes.probit import probit_errors
-from fm_lightning.kernels.gibbs import Priors, RowState, add_block, draw_block
 
 START_SPREAD = 0.1
 OVERSHOOT = 0.6

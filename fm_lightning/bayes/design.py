@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from fm_lightning.backends.numba.gibbs import Block
 from fm_lightning.batch import Rows
-from fm_lightning.kernels.gibbs import Block
 
 SHORTEST_STRETCH = 25_000
 

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fm_lightning.backends.numba.compiling import match_threads
 from fm_lightning.batch import Rows
 from fm_lightning.bayes.chain import Chain
 from fm_lightning.bayes.design import Design
 from fm_lightning.bayes.posterior import Posterior
 from fm_lightning.data.loader import in_order
 from fm_lightning.errors import InputError
-from fm_lightning.kernels.compiling import match_threads
-from fm_lightning.nn.link import Link
 from fm_lightning.nn.table import EmbeddingTable
+from fm_lightning.nn.tasks import Task
 from fm_lightning.threads import in_parallel
 
 PROBIT_TO_LOGIT = 1.7
@@ -26,10 +26,10 @@ class Sampler:
     def __init__(
         self,
         rows: Sequence[Rows],
-        counted: bool,
         sizes: Sequence[int],
         history: Sequence[tuple[int, int]],
-        link: Link,
+        counted: bool,
+        task: Task,
         ranks: tuple[int, int],
         prior: float,
         graded: bool,
@@ -40,11 +40,11 @@ class Sampler:
         With `graded`, a second chain learns the rows' grades, and both go into the posterior.
         """
         design = Design(rows, sizes, history, counted)
-        self.rows, self.probit = rows, not link.regression
+        self.rows, self.probit = rows, task.logistic
         self.unit = PROBIT_TO_LOGIT if self.probit else 1.0
         self.earlier: list[Tensor] = []
         self.labels_and_weights = torch.from_numpy(design.labels), torch.from_numpy(design.weights)
-        targets = link.targets(self.labels_and_weights[0]).numpy()
+        targets = task.targets(self.labels_and_weights[0]).numpy()
         self.chains = [Chain(design, targets, self.probit, ranks[0], prior, seed)]
         if graded:
             # On the probit's scale, where the noise has variance 1 and is most of the whole.

@@ -1,1 +1,1 @@
-"""The command line: LightningCLI, run folders and what a run prints."""
+"""The command line. It parses options, calls the library and prints."""

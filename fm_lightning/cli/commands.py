@@ -1,17 +1,14 @@
 """The commands that need no Trainer. A function's signature is its options."""
 
-import shutil
-import time
 from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 from fm_lightning.cli.parser import Parser, with_names_as_text
-from fm_lightning.cli.report import say
-from fm_lightning.data.cache import VARIABLE, cache_root, cached_folders
-from fm_lightning.data.movielens import MovieLens
+from fm_lightning.datasets.movielens import MovieLens
 from fm_lightning.errors import InputError
+from fm_lightning.experiment.report import say
 from fm_lightning.inference.explaining import Explainer
 from fm_lightning.inference.predictor import Predictor
 from fm_lightning.inference.recommending import Recommender
@@ -31,7 +28,7 @@ def predict(
     """Score raw rows, in order, with a checkpoint and nothing else.
 
     Args:
-        ckpt_path: A checkpoint, such as runs/fm_table/version_0/checkpoints/best.ckpt.
+        ckpt_path: A checkpoint, such as runs/fm_table/version_0/checkpoints/final.ckpt.
         input: CSV or TSV, gzipped or not, Parquet, or a glob of them. It needs no label.
         output: A .csv or .parquet file for the kept columns and `score`.
         keep: Columns to copy to the output, such as [request_id].
@@ -81,7 +78,7 @@ def recommend(
     """
     predictor = _load(ckpt_path, output, decimal, date_format)
     if user is not None and not (input or items or output or exclude):
-        variant: Any = predictor.model.trained_on.variant
+        variant: Any = predictor.model.provenance.variant
         if not variant:
             raise InputError("--user is for a model of MovieLens. Give --input and --items.")
         query, films, rated = MovieLens(root, variant, context=True).films_for(user)
@@ -90,9 +87,11 @@ def recommend(
         return
     if user is not None or not (input and items and output):
         raise InputError("Give --input, --items and --output; or, for MovieLens, only --user.")
-    best = Recommender(predictor.model, predictor.spelling, input, items, k, exclude, exclude_on)
+    best = Recommender(
+        predictor.model, predictor.parse_options, input, items, k, exclude, exclude_on
+    )
     tables = counted(predictor.ranked(best), "ranking")
-    rows = write_table(tables, best.names, Path(output), best.sheets)
+    rows = write_table(tables, best.names, Path(output), best.sources)
     _show_unknown(predictor)
     say("")
     if best.past:
@@ -117,9 +116,9 @@ def explain(
         date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
     """
     predictor = _load(ckpt_path, output, decimal, date_format)
-    explainer, sheets = Explainer(predictor.model), open_rows(input, predictor.columns)
-    tables = counted(explainer.tables(sheets, predictor.spelling), "explaining")
-    rows = write_table(tables, explainer.NAMES, Path(output), sheets) // len(explainer.terms)
+    explainer, sources = Explainer(predictor.model), open_rows(input, predictor.model)
+    tables = counted(explainer.tables(sources, predictor.parse_options), "explaining")
+    rows = write_table(tables, explainer.NAMES, Path(output), sources) // len(explainer.terms)
     say("spread  term")
     for term, spread in islice(explainer.importance().items(), 15):
         say(f"{spread:6.3f}  {term}")
@@ -154,33 +153,12 @@ def _load(
     return predictor
 
 
-def cache(clear: bool = False) -> None:
-    """Show the prepared data on disk. It is made again when it is needed.
-
-    Args:
-        clear: Delete it.
-    """
-    say(f"The cache is in {cache_root()}. {VARIABLE} moves it.")
-    for folder in cached_folders():
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-        about = "".join(path.read_text("utf-8").strip() for path in folder.glob("about"))
-        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(folder.stat().st_mtime))
-        if clear:
-            shutil.rmtree(folder)
-        say(f"{size / 1e6:10,.1f} MB  used {used}  {about}{'  (deleted)' * clear}")
-
-
 COMMANDS: dict[str, Callable[..., None]] = {
-    each.__name__: each for each in (predict, recommend, explain, export, cache)
+    each.__name__: each for each in (predict, recommend, explain, export)
 }
 
 
 def run(command: str, options: Sequence[str]) -> None:
-    function = COMMANDS[command]
     parser = Parser(prog=f"fm-lightning {command}", description="")
-    if function is cache:  # jsonargparse would want a value after the flag.
-        parser.description = (cache.__doc__ or "").splitlines()[0]
-        parser.add_argument("--clear", action="store_true", help="Delete it.")
-    else:
-        parser.add_function_arguments(function)
+    parser.add_function_arguments(function := COMMANDS[command])
     function(**parser.parse_args(with_names_as_text(options)).as_dict())

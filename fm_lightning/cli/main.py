@@ -1,4 +1,4 @@
-"""The entry point of `python train.py` and of `fm-lightning`."""
+"""The entry point of `python train.py` and of `fm-lightning`. A command imports what it needs."""
 
 import logging
 import sys
@@ -6,27 +6,24 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-
-from lightning.fabric.utilities.exceptions import MisconfigurationException
+from importlib import import_module
 
 from fm_lightning import __version__
-from fm_lightning.cli import commands
-from fm_lightning.cli.training import TrainingCLI
-from fm_lightning.cli.tuning import TuningCLI
-from fm_lightning.errors import InputError, printable, suggest
+from fm_lightning.errors import OPTION, InputError, Message, printable, suggest
 
-USAGE = """usage: fm-lightning COMMAND [options]
-
-  fit       Train a model, then test its best weights.
-  validate  Measure a checkpoint on the validation rows.
-  test      Measure a checkpoint on the test rows.
-  tune      Search a model's settings, and write the best as a config.
-  predict   Score raw rows, with a checkpoint and nothing else.
-  recommend Find the best items for each user.
-  explain   Split each row's score into fields and pairs of fields.
-  export    Write an ONNX file that takes raw columns.
-  cache     Show or clear the prepared data on disk.
-
+COMMANDS = {
+    "fit": ("training", "Train a model, test its best weights, and train the final ones."),
+    "validate": ("training", "Evaluate a checkpoint on the validation rows."),
+    "test": ("training", "Evaluate a checkpoint on the test rows."),
+    "tune": ("training", "Search a model's settings, and write the best as a config."),
+    "predict": ("commands", "Score raw rows, with a checkpoint and nothing else."),
+    "recommend": ("commands", "Find the best items for each user."),
+    "explain": ("commands", "Split each row's score into fields and pairs of fields."),
+    "export": ("commands", "Write an ONNX file that takes raw columns."),
+    "cache": ("cache", "Show or clear the prepared data on disk."),
+}
+"""For each command, the module whose `run` carries it out, and what it does."""
+EXAMPLES = """
   fm-lightning fit --model FM --data MovieLens
   fm-lightning fit --model FM --data Table --data.path clicks.csv --data.label clicked
   fm-lightning fit --help"""
@@ -37,36 +34,37 @@ def main(args: Sequence[str] | None = None) -> None:
     with _plain_messages():
         try:
             if command in ("-h", "--help"):
-                print(USAGE)
+                lines = (f"  {name:10}{purpose}" for name, (_, purpose) in COMMANDS.items())
+                print("usage: fm-lightning COMMAND [options]\n", *lines, EXAMPLES, sep="\n")
             elif command == "--version":
                 print(f"fm-lightning {__version__}")
-            elif command in TrainingCLI.COMMANDS:
-                TrainingCLI(command, options)
-            elif command == "tune":
-                TuningCLI(options)
-            elif command in commands.COMMANDS:
-                commands.run(command, options)
+            elif command in COMMANDS:
+                import_module(f"fm_lightning.cli.{COMMANDS[command][0]}").run(command, options)
             else:
-                hint = suggest(command, [*TrainingCLI.COMMANDS, "tune", *commands.COMMANDS])
-                raise InputError(f"There is no command {command!r}. {hint}")
-        except (InputError, MisconfigurationException, OSError) as error:
-            print(printable(f"error: {error}"), file=sys.stderr)
+                raise InputError(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
+        except (InputError, OSError) as error:
+            print(f"error: {_with_flags(error)}", file=sys.stderr)
             raise SystemExit(2) from None
         except KeyboardInterrupt:
             print("\nInterrupted.", file=sys.stderr)
             raise SystemExit(130) from None
 
 
+def _with_flags(message: object) -> str:
+    """The message with its options spelt as they are typed."""
+    if not isinstance(message, Message):
+        return printable(str(message))
+    return printable(
+        OPTION.sub(lambda it: f"--{it[1]}.{it[2]}".replace("command.", ""), message.args[0])
+    )
+
+
 @contextmanager
 def _plain_messages() -> Iterator[None]:
-    """Show our notices and real warnings as plain lines, and none of Lightning's chatter."""
+    """Show our notices and real warnings as plain lines."""
     ours, handler = logging.getLogger("fm_lightning"), logging.StreamHandler()
     ours.setLevel(logging.INFO)
     ours.addHandler(handler)
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    for name in ("profilers", "callbacks.model_summary"):  # They speak only when asked to.
-        logging.getLogger(f"lightning.pytorch.{name}").setLevel(logging.INFO)
     # TensorBoard's thread on a full disk, and Arrow's on a row that is not UTF-8, would each print
     # a traceback. They pass their errors on as well.
     died, lost = threading.excepthook, sys.unraisablehook
@@ -74,12 +72,8 @@ def _plain_messages() -> Iterator[None]:
     sys.unraisablehook = lambda it: isinstance(it.exc_value, UnicodeDecodeError) or lost(it)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: ours.warning(
-                printable(f"warning: {message}")
-            )
-            warnings.filterwarnings("ignore", "LightningCLI's args parameter")
-            warnings.filterwarnings("ignore", "GPU available but not used")
-            warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`, callbacks")
+            warnings.showwarning = lambda it, *_: ours.warning("warning: %s", _with_flags(it))
+            warnings.filterwarnings("ignore", "LightningCLI's args parameter|GPU available but not")
             yield
     finally:
         ours.removeHandler(handler)

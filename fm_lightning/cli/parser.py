@@ -1,21 +1,24 @@
-"""jsonargparse's errors, cut down to the option, the value and the remedy."""
+"""A parser whose errors give only the option, the value and the remedy.
+
+All that leans on jsonargparse's private names is here.
+"""
 
 import inspect
 import json
 import re
+from argparse import SUPPRESS
 from collections.abc import Sequence
 from difflib import get_close_matches
-from functools import partial
 from typing import Any, NoReturn
 
 import yaml
-from jsonargparse import set_dumper
 from lightning.pytorch.cli import LightningArgumentParser
 
+import fm_lightning.datasets  # noqa: F401  # They are found as subclasses.
 from fm_lightning.data.module import DataModule
 from fm_lightning.errors import InputError, suggest
 from fm_lightning.models.base import Model
-from fm_lightning.models.checkpoint import subclasses
+from fm_lightning.training.checkpoint import subclasses
 
 BASES: dict[str, type] = {"model": Model, "data": DataModule}
 LISTS_OF_COLUMNS = ("--keep", "--exclude_on", "--data.ignore")
@@ -28,19 +31,13 @@ TYPES = {
 }
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes a name such as 1e3, which PyYAML takes for text and jsonargparse for a number."""
-
-
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d_.]*[eE][-+]?\d+$"), list("-+0123456789")
-)
-set_dumper("yaml", partial(yaml.dump, Dumper=_Dumper, allow_unicode=True, sort_keys=False))
-
-
 class Parser(LightningArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
+
+    def set_help(self, option: str, text: str | None) -> None:
+        """With no text, the option is left out of the help."""
+        next(each for each in self._actions if each.dest == option).help = text or SUPPRESS
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         cause: BaseException | None = ex
@@ -69,10 +66,7 @@ class Parser(LightningArgumentParser):
 
     def _unknown_option(self, name: str) -> str:
         """Within a model or a data set, jsonargparse gives the name without its group."""
-        commands = self._subcommands_action.choices.values() if self._subcommands_action else []
-        options = {
-            action.dest: action.dest for each in (self, *commands) for action in each._actions
-        }
+        options = {action.dest: action.dest for action in self._actions}
         owners = []
         for group, base in BASES.items():
             for owner, kind in subclasses(base).items():

@@ -1,106 +1,207 @@
-"""`fit`, `validate` and `test`."""
+"""The commands `fit`, `validate`, `test` and `tune`, whose options LightningCLI parses."""
 
+import inspect
 import json
+import logging
+import re
 import shlex
 import sys
-import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning import Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.cli import LightningCLI
 
-from fm_lightning.cli import report
-from fm_lightning.cli.callbacks import BestAndLast
-from fm_lightning.cli.configuring import ConfiguredCLI
-from fm_lightning.cli.curves import Curves
-from fm_lightning.cli.runs import Run
-from fm_lightning.cli.views import draw_pairs, project_vectors
+from fm_lightning.cli.main import COMMANDS
+from fm_lightning.cli.parser import Parser, choices, with_names_as_text
 from fm_lightning.data.module import DataModule
-from fm_lightning.errors import InputError
-from fm_lightning.files import replacing
+from fm_lightning.errors import InputError, require, require_whole
+from fm_lightning.experiment import report, trainers
+from fm_lightning.experiment.callbacks import Interrupted
+from fm_lightning.experiment.fitting import fit, settled
+from fm_lightning.experiment.runs import Run, find_checkpoint, runs_folder, write_config
+from fm_lightning.experiment.tuning import tune
 from fm_lightning.models.base import Model
+from fm_lightning.training.checkpoint import KEY, read_checkpoint, subclasses
+
+logger = logging.getLogger(__name__)
+
+OPTIONS = {
+    "name": (
+        str | None,
+        None,
+        "The runs' folder. By default the config's name, or such as fm_table.",
+    ),
+    "ckpt_path": (
+        str | None,
+        None,
+        "A checkpoint, or `best`, `last` or `final` of the newest run.",
+    ),
+    "warm_start": (str | None, None, "A checkpoint to train on from, with new data, in a new run."),
+    "save_minutes": (float, 5, "How often a long epoch saves last.ckpt."),
+    "patience": (int | None, 3, "Stop after this many validations with no lower loss; null never."),
+    "final": (bool, True, "Whether to go on to final.ckpt, which has learned from every row."),
+    "trials": (int, 30, "How many trials in all, earlier ones included."),
+    "output": (str, "tuned.yaml", "The config to write."),
+}
+"""Each one's type, default and help."""
+FOR_FIT = ["name", "ckpt_path", "warm_start", "save_minutes", "patience", "final"]
+SHOWN = {"fit": FOR_FIT, "tune": ["name", "patience", "trials", "output"]}
+EPOCHS = "By default 30, or as many as a BayesianFM's sweeps take, or no limit with `max_steps`."
 
 
-class TrainingCLI(ConfiguredCLI):
-    COMMANDS = ("fit", "validate", "test")
+def run(command: str, options: Sequence[str]) -> None:
+    if options and (asked := re.fullmatch(r"--(model|data)\.help", options[-1])):
+        return print(f"Name the class: {options[-1]} {choices(asked[1])}.")
+    logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+    cli = TrainingCLI(command, options)
+    try:
+        return {"fit": cli.run_fit, "tune": cli.run_tune}.get(command, cli.run_evaluation)()
+    except MisconfigurationException as error:
+        raise InputError(str(error)) from None
+    except Interrupted as stop:
+        program = ["python", sys.argv[0]] if sys.argv[0].endswith("train.py") else ["fm-lightning"]
+        again = ["--config", str(stop.run.config), "--ckpt_path", str(stop.run.checkpoint("last"))]
+        report.say(f"\nStopped. To go on: {shlex.join([*program, 'fit', *again])}", sys.stderr)
+        raise SystemExit(128 + stop.signal) from None
 
-    def fit(self, model: Model, datamodule: DataModule, ckpt_path: str | None) -> None:
+
+class TrainingCLI(LightningCLI):
+    """It makes the model and the data. The Trainer is left to `experiment`."""
+
+    def __init__(self, command: str, options: Sequence[str]) -> None:
+        self.command = command
+        self.typed = re.findall(r"--model(?:\.init_args)?\.(\w+)", " ".join(options))
+        """The model's arguments that were given as options, and not in a file."""
+        super().__init__(
+            seed_everything_default=0,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            parser_class=Parser,
+            parser_kwargs={"prog": f"fm-lightning {command}", "description": COMMANDS[command][1]},
+            args=with_names_as_text(options),
+            run=False,
+        )
+
+    def add_core_arguments_to_parser(self, parser: Any) -> None:
+        # They are not required, since a checkpoint can stand in for the model.
+        parser.add_lightning_class_args(Model, "model", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(DataModule, "data", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(Trainer, "trainer")
+        defaults = trainers.DEFAULTS | {"default_root_dir": "runs"}
+        parser.set_defaults({f"trainer.{name}": value for name, value in defaults.items()})
+        parser.set_help("trainer.max_epochs", f"Stop after this many epochs. {EPOCHS}")
+        shown = SHOWN.get(self.command, ["name", "ckpt_path"])
+        for name in dict.fromkeys(FOR_FIT + shown):  # Every command takes a run's config.
+            kind, default, text = OPTIONS[name]
+            parser.add_argument(f"--{name}", type=kind, default=default)
+            parser.set_help(name, text if name in shown else None)
+
+    def parse_arguments(self, parser: Any, args: Any) -> None:
+        self.config = config = parser.parse_args(args)
+        if not config.data:
+            raise InputError(f"Give --config FILE, or --data: {choices('data')}.")
+        if not isinstance(config.seed_everything, bool):
+            require_whole(config.seed_everything, "command.seed_everything", 0, 2**32 - 1)
+        require_whole(config.trainer.accumulate_grad_batches, "trainer.accumulate_grad_batches", 1)
+        self.files = [Path(str(each)) for each in config.config or [] if each]
+        classes = [
+            each.class_path.rpartition(".")[2] for each in (config.model, config.data) if each
+        ]
+        config.name = config.name or (
+            self.files[0].stem if self.files else "_".join(classes).lower()
+        )
+        self.runs = runs_folder(config.trainer.default_root_dir, config.name)
+        own = None
+        if self.command in ("validate", "test"):  # For them, a run's config means that run.
+            config.ckpt_path = config.ckpt_path or "best"
+            runs = (run for file in self.files if (run := Run(file.parent)).config == file)
+            own = next((run for run in runs if run.checkpoint("last").exists()), None)
+        for name in ("warm_start", "ckpt_path"):
+            config[name] = config[name] and str(find_checkpoint(config[name], self.runs, own))
+        if path := config.ckpt_path or config.warm_start:
+            self._adopt_model(path)
+        if not self.config.model:
+            raise InputError(f"Give --config FILE, or --model: {choices('model')}.")
+        if config.ckpt_path and self.command == "fit" and "--seed_everything" in args:
+            logger.info("--seed_everything cannot take effect: the checkpoint has its own seed.")
+
+    def _adopt_model(self, path: str) -> None:
+        """Take the model's settings from the checkpoint, but for those typed as options."""
+        checkpoint, given, kept = read_checkpoint(path), self.config.model, [*self.typed, "backend"]
+        name = checkpoint[KEY]["model"]
+        if given and (other := given.class_path.rpartition(".")[2]) != name:
+            raise InputError(f"{path} holds a {name}, but the model given is a {other}.")
+        if name not in subclasses(Model):
+            raise InputError(f"{path} holds a {name}. Give its class as --model.")
+        if given and not self.config.ckpt_path:  # A warm start is a new run, with its own config.
+            usual = inspect.signature(subclasses(Model)[name]).parameters
+            kept += [k for k, v in given.init_args.items() if _differ(v, usual[k].default)]
+        adopted = {k: v for k, v in checkpoint["hyper_parameters"].items() if k not in kept}
+        for key, value in adopted.items() if given else ():
+            if _differ(configured := given.init_args.get(key), value):
+                logger.info("Using the checkpoint's %s: %s, not %s.", key, value, configured)
+        model = {"class_path": given.class_path if given else name, "init_args": adopted}
+        self.config = self.parser.parse_object({"model": model}, self.config)
+
+    def instantiate_classes(self) -> None:
         try:
-            self._train(ckpt_path)
-            if self.checkpoints:
-                self._finish(self.checkpoints)
-            else:
-                self.test(model, datamodule, None)
-        except SIGTERMException:
-            if self.checkpoints and self.trainer.is_global_zero:
-                print(f"\nStopped. To go on: {_resuming(self.checkpoints.run)}", file=sys.stderr)
-            raise SystemExit(128 + self.signals.received) from None
-
-    def _train(self, ckpt_path: str | None) -> None:
-        if ckpt_path:
-            report.say(f"Resuming {ckpt_path} from step {self.first_step:,}.")
-        try:
-            self.trainer.fit(self.model, self.datamodule, ckpt_path=ckpt_path, weights_only=True)
+            made = self.parser.instantiate(self.config)
         except ValueError as error:
-            if "`val_check_interval`" in str(error):
-                raise InputError(f"--trainer.val_check_interval:{error}") from None
-            raise
-        if not self.trainer.global_step:
-            raise InputError("No step was taken. See --trainer.max_epochs and --trainer.max_steps.")
-        if self.trainer.global_step == self.first_step:
-            report.say("It had ended already. To go on, raise --trainer.max_epochs or --patience.")
+            # jsonargparse buries a constructor's own error among those of other types it tried.
+            raise (error.__cause__ if isinstance(error.__cause__, InputError) else error) from None
+        self.model, self.datamodule, self.options = made.model, made.data, dict(made.trainer)
+        self.plain = json.loads(self.parser.dump(self.config, format="json", skip_unset=False))
+        """The config as built-in values."""
 
-    def _finish(self, checkpoints: BestAndLast) -> None:
-        """Test the best weights, and fill the run's folder."""
-        model, trainer, run = self.model, self.trainer, checkpoints.run
-        best, old = str(run.checkpoint("best")), {}
-        figures = dict(checkpoints.best)
-        if self.monitor not in figures and not model.trains_on_validation:
-            figures |= self._measure(trainer.validate, model, best)
-        figures |= (tested := self._measure(trainer.test, model, best))
-        if self.settings.warm_start:
-            loggers, trainer.loggers = trainer.loggers, []
-            path = self.settings.warm_start
-            with warnings.catch_warnings(action="ignore"):  # Those of the new model are said.
-                old = self._measure(trainer.test, Model.load_from_checkpoint(path), path)
-            model.introduce(self.datamodule)
-            trainer.loggers = loggers
-        if not trainer.is_global_zero:
-            return
-        if marker := self.job_marker(run):
-            marker.unlink(missing_ok=True)
-        figures |= {f"old/{name}": value for name, value in old.items()}
-        figures |= {f"chosen/{name}": value for name, value in model.chosen.items()}
-        with replacing(run.metrics) as path:
-            path.write_text(json.dumps(dict(sorted(figures.items())), indent=2) + "\n")
-        if tested:
-            report.say(report.results(model, "test", tested, old))
-        if isinstance(curves := trainer.logger, Curves):
-            sample = self.datamodule.sample.select(model.encoder.columns, self.datamodule.title)
-            draw_pairs(curves.experiment, model, sample, trainer.global_step)
-            project_vectors(curves.experiment, model)
-            curves.finalize("success")
-        report.say(report.whereabouts(run, checkpoints.best_step, isinstance(curves, Curves)))
+    def run_fit(self) -> None:
+        config, model = self.config, self.model
+        if config.warm_start and not config.ckpt_path:
+            model = Model.load_from_checkpoint(config.warm_start, **model.hparams)
+        recipe = {name: config[name] for name in FOR_FIT if name != "warm_start"}
+        # LightningCLI has set the seed.
+        done = fit(
+            model,
+            self.datamodule,
+            **recipe,
+            seed_everything=None,
+            config=self.plain,
+            **self.options,
+        )
+        if any(done.folder.glob("events.out.*")):
+            report.say(f"Curves:  tensorboard --logdir {shlex.quote(str(done.folder.parent))}")
 
-    def validate(self, model: Model, datamodule: DataModule, ckpt_path: str) -> None:
-        self._report(self.trainer.validate, "val", ckpt_path)
+    def run_evaluation(self) -> None:
+        model, data, stage = (
+            self.model,
+            self.datamodule,
+            {"validate": "val"}.get(self.command, "test"),
+        )
+        model.restore(checkpoint := read_checkpoint(path := self.config.ckpt_path))
+        model.meet(data)
+        report.say(report.describe(data))
+        metrics = trainers.evaluate(
+            trainers.make_trainer(model, self.options, self.runs), model, data, stage
+        )
+        report.say(report.results(model, data, stage, metrics))
+        report.say(f"\nWeights: {path} (step {checkpoint['global_step']})")
 
-    def test(self, model: Model, datamodule: DataModule, ckpt_path: str | None) -> None:
-        self._report(self.trainer.test, "test", ckpt_path)
-
-    def _report(self, evaluate: Callable[..., Any], stage: str, path: str | None) -> None:
-        report.say(report.results(self.model, stage, self._measure(evaluate, self.model, path)))
-        if path:
-            report.say(f"\nWeights: {path} (step {self.first_step})")
-
-    def _measure(
-        self, evaluate: Callable[..., Any], model: Model, path: str | None
-    ) -> dict[str, float]:
-        results = evaluate(model, self.datamodule, ckpt_path=path, verbose=False, weights_only=True)
-        return dict(results[0]) if results else {}
+    def run_tune(self) -> None:
+        config, output = self.config, Path(self.plain.pop("output"))
+        for name in ("ckpt_path", "warm_start"):
+            require(config[name] is None, f"command.{name}", config[name], "left out of `tune`")
+        require(output.suffix in (".yaml", ".yml"), "command.output", str(output), "a .yaml file")
+        if output.exists() and any(map(output.samefile, self.files)):
+            raise InputError(f"--output {output} is the config, and would be overwritten.")
+        recipe = self.plain.pop("trials"), config.patience, config.seed_everything
+        self.plain["model"]["init_args"] |= tune(
+            self.model, self.datamodule, self.typed, self.runs, self.options, *recipe
+        )
+        write_config(settled(self.plain, self.datamodule) | {"name": None}, output)
+        print(f"Now run: fm-lightning fit --config {output}")
 
 
-def _resuming(run: Run) -> str:
-    program = ["python", sys.argv[0]] if sys.argv[0].endswith("train.py") else ["fm-lightning"]
-    options = ["--config", str(run.config), "--ckpt_path", str(run.checkpoint("last"))]
-    return shlex.join([*program, "fit", *options])
+def _differ(first: object, second: object) -> bool:
+    return first != second and json.dumps(first) != json.dumps(second)

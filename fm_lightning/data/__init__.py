@@ -1,1 +1,1 @@
-"""Reading, splitting and batching: the DataModules."""
+"""What all data sets share: reading, splitting, caching and batching."""

@@ -37,14 +37,15 @@ class Cache:
 
     def __init__(self, files: Iterable[Path] | None, settings: object) -> None:
         self.files = [] if files is None else list(files)
-        self.stamps = list(map(_stamp, self.files))
         if files is None:
             self._temporary = TemporaryDirectory(prefix="fm-lightning-", ignore_cleanup_errors=True)
             self.folder = Path(self._temporary.name)
             return
         package = Path(__file__).parent.parent
         code = [path.read_bytes() for path in sorted(package.rglob("*.py"))]
-        self.folder = cache_root() / (PREFIX + digest(self.stamps, settings, code))
+        self.folder = cache_root() / (
+            PREFIX + digest(list(map(_stamp, self.files)), settings, code)
+        )
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             (self.folder / "about").write_text(f"{self.files[0].absolute()}\n", "utf-8")
@@ -74,11 +75,6 @@ class Cache:
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
         return folder
-
-    def refuse_changes(self) -> None:
-        for path, stamp in zip(self.files, self.stamps, strict=True):
-            if _stamp(path) != stamp:
-                raise InputError(f"{path} changed while it was being read.")
 
 
 def _unwritable(error: OSError) -> InputError:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ def find_header(path: Path, wanted: Collection[str]) -> Layout:
     If none names any, it is the first line with the most cells.
     """
     csv.field_size_limit(max(csv.field_size_limit(), 2 * BLOCK_BYTES))
-    with worded(path), _open(path) as stream:
+    with reading(path), _open(path) as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape", newline="")
         head = list(islice(text, HEAD_LINES))
     if not "".join(head).strip():
@@ -49,7 +50,7 @@ def find_header(path: Path, wanted: Collection[str]) -> Layout:
         cells = len(layout.names) if named else sum(map(bool, layout.names))
         return named, cells, -layout.skip
 
-    with worded(path):
+    with reading(path):
         layouts = [
             Layout(separator, [cell.strip() for cell in cells], line)
             for separator in SEPARATORS
@@ -59,6 +60,14 @@ def find_header(path: Path, wanted: Collection[str]) -> Layout:
         if head[0].count("\0") > 2 or re.search("[\udc80-\udcff]", "".join(best.names)):
             raise InputError(f"{path}, line {best.skip}: {NOT_UTF8}")
     return best
+
+
+def without_header(found: Layout, columns: Sequence[str]) -> Layout:
+    """A file that names none of the columns has them all, in order, from its first line on."""
+    if not set(map(plain, columns)).isdisjoint(map(plain, found.names)):
+        return found
+    ends_in_separator = found.names[len(columns) :] == [""]
+    return Layout(found.separator, [*columns, *[""] * ends_in_separator])
 
 
 def read_delimited(path: Path, layout: Layout, content: bytes | None = None) -> Iterator[Records]:
@@ -77,7 +86,7 @@ def read_delimited(path: Path, layout: Layout, content: bytes | None = None) -> 
         skipped.append(row.number)
         return "skip"
 
-    with worded(path, ragged):
+    with reading(path, ragged):
         reader = pyarrow.csv.open_csv(
             _open(path) if content is None else pa.BufferReader(content),
             # Threads would lose count of the lines.
@@ -148,10 +157,14 @@ def _refuse_open_quotes(path: Path, layout: Layout) -> None:
 
 
 @contextmanager
-def worded(path: Path, ragged: Sequence[pyarrow.csv.InvalidRow] = ()) -> Iterator[None]:
-    """Word the reader's errors for a user."""
+def reading(path: Path, ragged: Sequence[pyarrow.csv.InvalidRow] = ()) -> Iterator[None]:
+    """Word a reader's errors for a user, and raise if the file changes meanwhile."""
+    version = attrgetter("st_size", "st_mtime_ns")
     try:
+        before = version(path.stat())
         yield
+        if version(path.stat()) != before:
+            raise InputError(f"{path} changed while it was being read.")
     except FileNotFoundError:
         raise InputError(f"{path} does not exist.") from None
     except (OSError, pa.ArrowInvalid, csv.Error) as error:

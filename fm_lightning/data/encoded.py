@@ -18,7 +18,7 @@ from fm_lightning.errors import InputError
 
 
 class Encoded(NamedTuple):
-    parts: list[Rows]
+    splits: list[Rows]
     """At TRAIN, VAL and TEST."""
     frequencies: Tensor
     """For each feature, how often it occurs in a training row, on average."""
@@ -30,33 +30,31 @@ class Encoded(NamedTuple):
     counted: bool = False
     """Whether a row's weight is the number of events that it stands for."""
 
-    def events(self, part: int) -> float:
-        """How many observations the part holds."""
-        rows = self.parts[part]
+    def events(self, split: int) -> float:
+        """How many observations the split holds."""
+        rows = self.splits[split]
         return float(rows.weights.sum()) if self.counted and rows.weights is not None else len(rows)
 
-    def evidence(self, part: int, regression: bool) -> float:
+    def evidence(self, split: int, logistic: bool) -> float:
         """How many of those have the rarer label. For numbers, half of all."""
-        rows = self.parts[part]
-        if regression or rows.labels is None:
-            return self.events(part) / 2
+        rows = self.splits[split]
+        if not logistic or rows.labels is None:
+            return self.events(split) / 2
         clicks = rows.labels * (rows.weights if self.counted and rows.weights is not None else 1)
-        return min(float(clicks.sum()), self.events(part) - float(clicks.sum()))
-
-    def raw_constant(self, regression: bool) -> float:
-        """The best raw output that knows nothing of a row."""
-        return 0.0 if regression else math.log(self.mean / (1 - self.mean))
+        return min(float(clicks.sum()), self.events(split) - float(clicks.sum()))
 
 
 def save_encoded(chunks: Iterable[tuple[Rows, np.ndarray]], features: int, folder: Path) -> None:
-    """Each chunk is some rows, and the part that each belongs to."""
+    """Each chunk is some rows, and the split that each belongs to."""
     moments, checksum = np.zeros(3), 0
     first = None
-    for rows, parts in chunks:
+    for rows, splits in chunks:
         assert rows.labels is not None
-        for part in np.unique(parts).tolist():
-            _append(rows.take(torch.from_numpy(np.flatnonzero(parts == part))), folder / str(part))
-        trains = parts == TRAIN
+        for split in (TRAIN, VAL, TEST):
+            _append(
+                rows.take(torch.from_numpy(np.flatnonzero(splits == split))), folder / str(split)
+            )
+        trains = splits == TRAIN
         labels = rows.labels.numpy()[trains]
         weights = np.ones(len(labels)) if rows.weights is None else rows.weights.numpy()[trains]
         # Measured from one of the labels, so that their variance is not lost to rounding.
@@ -72,8 +70,10 @@ def save_encoded(chunks: Iterable[tuple[Rows, np.ndarray]], features: int, folde
 
 
 def open_encoded(folder: Path, features: int, counted: bool) -> Encoded:
-    parts = [_open(folder / str(part), features) for part in (TRAIN, VAL, TEST)]
-    return Encoded._make([parts, *torch.load(folder / "statistics.pt", weights_only=True), counted])
+    splits = [_open(folder / str(split), features) for split in (TRAIN, VAL, TEST)]
+    return Encoded._make(
+        [splits, *torch.load(folder / "statistics.pt", weights_only=True), counted]
+    )
 
 
 def _append(rows: Rows, folder: Path) -> None:
@@ -81,11 +81,11 @@ def _append(rows: Rows, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     index = folder / "arrays.json"
     shapes = json.loads(index.read_text()) if index.exists() else {}
-    arrays = {name: part for name, part in vars(rows).items() if isinstance(part, Tensor)}
+    arrays = {name: each for name, each in vars(rows).items() if isinstance(each, Tensor)}
     for number, ragged in enumerate(rows.lists):
         _, (stored, *_) = shapes.get(f"{number}.indices", (None, [0]))
         ragged = replace(ragged, starts=ragged.starts + stored)
-        arrays |= {f"{number}.{name}": part for name, part in vars(ragged).items()}
+        arrays |= {f"{number}.{name}": each for name, each in vars(ragged).items()}
     for name, tensor in arrays.items():
         array = tensor.numpy()
         with (folder / name).open("ab") as file:
@@ -97,7 +97,7 @@ def _append(rows: Rows, folder: Path) -> None:
 
 def _open(folder: Path, features: int) -> Rows:
     """The kernels check no bounds, so every index is checked here against `features`."""
-    damaged = InputError(f"The cache in {folder} is damaged. Run `fm-lightning cache --clear`.")
+    damaged = InputError(f"The cache in {folder} is damaged. Delete that folder.")
     arrays: dict[str, Tensor] = {}
     for name, (dtype, shape) in json.loads((folder / "arrays.json").read_text()).items():
         empty = 0 in shape
@@ -114,6 +114,6 @@ def _open(folder: Path, features: int) -> Rows:
         arrays[name] = torch.from_numpy(array)
     lists: list[Ragged] = []
     while f"{len(lists)}.indices" in arrays:
-        parts = ("indices", "starts", "lengths", "values")
-        lists.append(Ragged(*(arrays.pop(f"{len(lists)}.{part}") for part in parts)))
+        names = ("indices", "starts", "lengths", "values")
+        lists.append(Ragged(*(arrays.pop(f"{len(lists)}.{name}") for name in names)))
     return Rows(arrays.pop("indices"), arrays.pop("values", None), lists, **arrays)

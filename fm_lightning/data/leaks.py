@@ -15,29 +15,33 @@ TOLERATED_OVERLAP = 0.02
 
 def split_around(
     earlier: Sequence[Fingerprint | FirstRows],
-    data: HashedRows,
-    split: Callable[[np.ndarray | None], np.ndarray],
+    hashed: Callable[[], HashedRows],
+    assign: Callable[[np.ndarray | None], np.ndarray],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's part, and whether an earlier fit may have trained on it.
+    """Each row's split, and whether an earlier fit may have trained on it.
 
     The usual split stands unless it holds out such a row. Fits are taken in their order, so on
     the data of one of them, this comes to the split that it had.
 
     Args:
-        split: It gives each row's part, given the rows that must train.
+        assign: It gives each row's split, given the rows that must train.
     """
-    parts, seen = split(None), np.zeros(len(data), bool)
+    splits = assign(None)
+    seen = np.zeros(len(splits), bool)
+    if not earlier:
+        return splits, seen
+    data = hashed()
     for fit in earlier:
-        if same := [last for last in (TRAIN, VAL) if fit.matches(data, parts <= last)]:
-            seen |= parts <= same[0]
+        if same := [last for last in (TRAIN, VAL) if fit.matches(data, splits <= last)]:
+            seen |= splits <= same[0]
             continue
         seen |= (found := fit.find(data))
-        if (found & (parts != TRAIN)).any():
+        if (found & (splits != TRAIN)).any():
             try:
-                parts = split(seen)
+                splits = assign(seen)
             except InputError:  # Too few rows are fresh, which matters only if they are measured.
                 continue
-    return parts, seen
+    return splits, seen
 
 
 def refuse_copies(data: HashedRows, given: Sequence[slice]) -> None:

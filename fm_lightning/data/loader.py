@@ -1,6 +1,7 @@
 """Batches, sliced whole from encoded rows."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,8 +11,12 @@ from fm_lightning.batch import Batch, Cursor, Rows
 BLOCK = 2**10
 WINDOW = 2**20
 EVALUATION_BATCH = 8192
-ROWS_IN_A_GROUP = 2**16
+ROWS_PER_CALL = 2**16
 """The most that a model asks for at once, to take many steps in one call."""
+
+
+def steps_in_a_call(batch_size: int, most: int = ROWS_PER_CALL) -> int:
+    return max(1, min(ROWS_PER_CALL // batch_size, most))
 
 
 def in_order(rows: Rows, size: int = EVALUATION_BATCH) -> Iterable[Batch]:
@@ -37,7 +42,7 @@ class Loader:
         shard: tuple[int, int] = (0, 1),
     ) -> None:
         self.rows, self.cursor, self.shard = rows, cursor, shard
-        self.stride = batch_size * (cursor.group if cursor else 1)
+        self.stride = batch_size * (cursor.steps_per_call if cursor else 1)
 
     def __len__(self) -> int:
         return -(-len(self.rows) // self.stride)
@@ -52,6 +57,7 @@ class Loader:
             while len(ready) < size:
                 ready = np.concatenate([ready, next(windows)])
             batch = self.rows.take(torch.from_numpy(ready[:size])).as_batch()
+            batch = batch._replace(fullness=size / self.stride)
             yield batch.shard(*self.shard) if self.shard[1] > 1 else batch
             ready, start = ready[size:], start + size
 
@@ -68,3 +74,18 @@ class Loader:
                 np.random.default_rng([*key, number]).shuffle(rows)
             yield rows[skip:]
             skip = max(0, skip - len(rows))
+
+
+@dataclass
+class Sweeps:
+    """What stands in for an epoch's batches where each step takes all rows: their numbers."""
+
+    count: int
+    batch_size: int
+    cursor: Cursor
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[int]:
+        yield from range(self.cursor.row // self.batch_size, self.count)

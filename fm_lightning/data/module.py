@@ -1,43 +1,55 @@
 """What all DataModules share. A data set adds only a reader and a list of fields."""
 
 import hashlib
+import inspect
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 import torch
 from lightning import LightningDataModule
 
-from fm_lightning.batch import Cursor, Rows
-from fm_lightning.data import leaks, splits, storage
+from fm_lightning.batch import Batch, Cursor, Rows
+from fm_lightning.data import leaks, storage
 from fm_lightning.data.cache import Cache
 from fm_lightning.data.encoded import Encoded, open_encoded, save_encoded
 from fm_lightning.data.fingerprints import Fingerprint, HashedRows
-from fm_lightning.data.loader import EVALUATION_BATCH, Loader
+from fm_lightning.data.loader import EVALUATION_BATCH, Loader, Sweeps, in_order
 from fm_lightning.data.provenance import Provenance, checksum
 from fm_lightning.data.reading import in_chunks, join
-from fm_lightning.data.splits import TEST, TRAIN, VAL, Split
+from fm_lightning.data.splits import TEST, TRAIN, VAL, SplitMethod, group_keys, hold_out, time_keys
 from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
 from fm_lightning.features.kinds import to_specs
-from fm_lightning.features.records import Records, Spelling
+from fm_lightning.features.records import ParseOptions, Records
 from fm_lightning.progress import counted
 
 SAMPLE_ROWS = 50_000
 HASHED_FIELDS = 16
 """That many tell rows apart well enough. Checkpoints depend on it."""
 
-Task = Literal["binary", "regression"]
+TaskName = Literal["binary", "regression"]
+
+
+class Feed(NamedTuple):
+    """How a model wants its batches. It is all that the data knows of a model under a Trainer."""
+
+    encoder: Encoder
+    cursor: Cursor
+    validates: bool = True
+    sweeps: int = 0
+    """If each step takes all rows, how many make an epoch."""
 
 
 class DataModule(LightningDataModule, ABC):
-    """The data: MovieLens, Criteo or Table.
+    """The data set.
 
     Every size takes one path. The files are read once, in chunks, into a cache; the rows are
     split; the training rows are counted; and all are encoded into arrays that are mapped into
@@ -45,31 +57,45 @@ class DataModule(LightningDataModule, ABC):
     checkpoint has been restored, so any data can be scored by any model it has the columns for.
     """
 
-    spelling = Spelling()
-    task: Task = "binary"
+    parse_options = ParseOptions()
+    task: TaskName = "binary"
     variant = ""
     """Which of several data sets, whose ids mean different things, this is."""
     negative_rate = 1.0
     """The share of its non-clicks that the log kept."""
     defaults: ClassVar[dict[str, Any]] = {}
     """The options that a model remembers, and their values when there is no model to ask."""
+    headerless: Sequence[str] = ()
+    """The label and the other columns of a file with no header, if the data set has such files."""
+    arguments: dict[str, Any]
+    """What it was made with."""
 
-    def __init__(self, batch_size: int, split: Split, split_by: str | None = None) -> None:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        data = super().__new__(cls)
+        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        data.arguments = dict(zip(names, args, strict=False)) | kwargs
+        return data
+
+    def __init__(self, batch_size: int, split: SplitMethod, split_by: str | None = None) -> None:
         super().__init__()
-        self.given: dict[str, Any] = {}
+        self.given = {
+            k: v for k, v in self.arguments.items() if k in self.defaults and v is not None
+        }
         """Those of the remembered options that the user has set."""
         self.earlier, self._earlier_encoder = Provenance(), Encoder({})
+        self.feed: Feed | None = None
+        self.holds_out = True
         self._encoded: tuple[Encoder, Encoded] | None = None
         self.set_split(batch_size, split, split_by)
 
-    def set_split(self, batch_size: int, split: Split, split_by: str | None) -> None:
-        require_whole(batch_size, "--data.batch_size", 1)
-        require(split in get_args(Split), "--data.split", split, "random, time, group or tail")
+    def set_split(self, batch_size: int, split: SplitMethod, split_by: str | None) -> None:
+        require_whole(batch_size, "data.batch_size", 1)
+        require(split in get_args(SplitMethod), "data.split", split, "random, time, group or tail")
         if (split in ("time", "group")) != (split_by is not None):
             raise InputError(
-                "--data.split time or group, and no other, needs --data.split_by COLUMN."
+                "`data.split` time or group, and no other, needs `data.split_by` COLUMN."
             )
-        self.batch_size, self.split, self.split_by = batch_size, split, split_by
+        self.batch_size, self.split_method, self.split_by = batch_size, split, split_by
 
     # What a data set says
 
@@ -91,7 +117,7 @@ class DataModule(LightningDataModule, ABC):
         """Given some of the training rows."""
 
     @abstractmethod
-    def targets(self, records: Records, parts: np.ndarray) -> dict[str, np.ndarray]:
+    def targets(self, records: Records, splits: np.ndarray) -> dict[str, np.ndarray]:
         """Each row's `labels` and, if any, `weights` and `groups`."""
 
     def target_settings(self) -> object:
@@ -102,10 +128,10 @@ class DataModule(LightningDataModule, ABC):
         """What the data calls a row with no click, and one with."""
         return "0", "1"
 
-    def part_title(self, part: int) -> str:
+    def split_title(self, split: int) -> str:
         return self.title
 
-    def given_parts(self) -> dict[int, slice]:
+    def given_splits(self) -> dict[int, slice]:
         """The rows that are VAL or TEST whatever the split."""
         return {}
 
@@ -121,9 +147,12 @@ class DataModule(LightningDataModule, ABC):
         """Check and take the remembered options."""
         vars(self).update(options)
 
-    def explain_fields(self) -> str:
-        """What the user should know about fields that were chosen for them."""
-        return ""
+    def show_fields(self) -> None:
+        """Print what the user should know about fields that were chosen for them."""
+
+    def rows_to_score(self, columns: list[str]) -> Iterable[Records]:
+        """The raw rows for `Trainer.predict`, with those columns."""
+        return (chunk.select(columns, self.title) for chunk in self.chunks)
 
     def settled_options(self) -> dict[str, Any]:
         """Arguments that pin down whatever was inferred, for the run's config."""
@@ -139,15 +168,22 @@ class DataModule(LightningDataModule, ABC):
 
     def follow(self, earlier: Provenance, encoder: Encoder) -> None:
         """Mean what that model's data meant, and hold out none of the rows that it trained on."""
-        options, fits, parts = self.options, self._earlier_fits, vars(self).get("_parts_key")
+        options, fits, splits = self.options, self._earlier_fits, vars(self).get("_splits_key")
         self.earlier, self._earlier_encoder = earlier, encoder
         if self.options != options:
             self.use_options(self.options)
             self._forget(*vars(self))
         elif self._earlier_fits != fits:
-            self._forget("_split", "_parts_key")
-            if parts != (parts and self._parts_key):
+            self._forget("_assignment", "_splits_key")
+            if splits != (splits and self._splits_key):
                 self._forget("sizes", "sample", "fields", "encoder")
+
+    def with_all_rows(self) -> Self:
+        """The same data and fields, in which every row trains that was not given for testing."""
+        whole = copy(self)
+        whole.holds_out = False
+        whole._forget("_assignment", "_splits_key", "sizes", "sample", "encoder")
+        return whole
 
     def _forget(self, *names: str) -> None:
         """Have these cached properties worked out again."""
@@ -163,7 +199,10 @@ class DataModule(LightningDataModule, ABC):
     def provenance(self, encoder: Encoder, with_validation: bool) -> Provenance:
         """What a model is to remember once it has trained on this data."""
         hashed, encoded = self.hashed(encoder), self.encoded(encoder)
-        trained, fits = self.parts <= (VAL if with_validation else TRAIN), self.earlier.fingerprints
+        trained, fits = (
+            self.splits <= (VAL if with_validation else TRAIN),
+            self.earlier.fingerprints,
+        )
         if not any(each.matches(hashed, trained) for each in fits):
             fits = [*fits, Fingerprint.of(hashed, trained)]
         classes = checksum(*self.class_names())
@@ -175,19 +214,20 @@ class DataModule(LightningDataModule, ABC):
             classes,
             self.variant,
             encoded.mean,
+            self.headerless,
         )
 
-    def refuse_measuring(self, part: int) -> None:
-        """Raise if the model has trained on rows of this part, or with its classes swapped."""
+    def refuse_evaluating(self, split: int) -> None:
+        """Raise if the model has trained on rows of this split, or with its classes swapped."""
         self.earlier.refuse_swapped(*self.class_names())
-        seen = self.seen[self.parts == part]
-        if part == VAL and seen.all() and not self.seen[self.parts == TEST].any():
+        seen = self.seen[self.splits == split]
+        if split == VAL and seen.any() and not self.seen[self.splits == TEST].any():
             raise InputError("The model has trained on the validation rows too. Use `test`.")
         if seen.any():
             raise InputError(
-                f"The model has trained on {self.part_title(part)}, or on a copy, so the rows held "
-                "out now include training rows. Give the split of its run's config.yaml, or new "
-                "rows."
+                f"The model has trained on {self.split_title(split)}, or on a copy, so the rows "
+                "held out now include training rows. Give new rows or, for best.ckpt, the split "
+                "of its run's config.yaml."
             )
 
     # The path from files to arrays
@@ -203,64 +243,62 @@ class DataModule(LightningDataModule, ABC):
     def chunks(self) -> list[Records]:
         def build(folder: Path) -> None:
             storage.save_records(counted(in_chunks(self.read()), "reading"), folder)
-            self.cache.refuse_changes()
 
-        chunks = storage.open_records(self.cache.entry("raw", None, build), self.spelling)
+        chunks = storage.open_records(self.cache.entry("raw", None, build), self.parse_options)
         if not chunks:
             raise InputError(f"{next(iter(self.cache.files), self.title)} has no rows.")
         return chunks
 
     @property
-    def parts(self) -> np.ndarray:
+    def splits(self) -> np.ndarray:
         """For each row, TRAIN, VAL or TEST."""
-        return self._split[0]
+        return self._assignment[0]
 
     @property
     def seen(self) -> np.ndarray:
         """For each row, whether the model that this data follows may have trained on it."""
-        return self._split[1].view(bool)
+        return self._assignment[1].view(bool)
 
     @cached_property
-    def _split(self) -> np.ndarray:
+    def _assignment(self) -> np.ndarray:
         def build(folder: Path) -> None:
-            if fits := self.earlier.fingerprints:
-                split = leaks.split_around(
-                    fits, self.hashed(self._earlier_encoder), self.assign_parts
-                )
-            else:
-                split = (parts := self.assign_parts(None)), np.zeros(len(parts), bool)
-            np.save(folder / "parts", np.stack(split))
+            fits = self.earlier.fingerprints if self.holds_out else []
+            hashed = partial(self.hashed, self._earlier_encoder)
+            np.save(
+                folder / "splits", np.stack(leaks.split_around(fits, hashed, self.assign_splits))
+            )
 
-        own = self.split, self.split_by, self.spelling, self.given_parts(), self.target_settings()
-        return np.load(
-            self.cache.entry("split", (own, self._earlier_fits), build) / "parts.npy", "r"
-        )
+        method = self.split_method, self.split_by, self.holds_out, self.given_splits()
+        key = method, self.parse_options, self.target_settings(), self._earlier_fits
+        return np.load(self.cache.entry("split", key, build) / "splits.npy", "r")
 
-    def assign_parts(self, seen: np.ndarray | None) -> np.ndarray:
+    def assign_splits(self, seen: np.ndarray | None) -> np.ndarray:
         """Rows that have been `seen` by an earlier fit are not held out."""
-        given = self.given_parts()
+        given = self.given_splits()
         count, keys = sum(map(len, self.chunks)), None
-        parts = np.full(count, TRAIN, np.uint8)
-        for part, rows in given.items():
-            parts[rows] = part
-        free = parts == TRAIN if seen is None else (parts == TRAIN) & ~seen
+        splits = np.full(count, TRAIN, np.uint8)
+        for split, rows in given.items():
+            splits[rows] = split
+        if not self.holds_out:
+            return np.where(splits == TEST, splits, TRAIN)
+        free = splits == TRAIN if seen is None else (splits == TRAIN) & ~seen
         followers, leaders = self.counted_pairs
         free[followers] = False
         if self.split_by:
-            read = splits.time_keys if self.split == "time" else splits.group_keys
+            read = time_keys if self.split_method == "time" else group_keys
             columns = (chunk.select([self.split_by], self.title) for chunk in self.chunks)
             keys = np.concatenate([read(each[self.split_by]) for each in columns])[free]
-        wanted = [part for part in (TEST, VAL) if part not in given]
+        wanted = [split for split in (TEST, VAL) if split not in given]
         fewest = len(wanted) + 1 if seen is None else leaks.FEWEST_FRESH_ROWS
         if (left := int(np.count_nonzero(free))) < fewest:
             raise InputError(f"{self.title} has too few rows to train, validate and test on.")
-        parts[free] = splits.hold_out(left, wanted, self.split, keys)
-        parts[followers] = parts[leaders]
-        return parts
+        splits[free] = hold_out(left, wanted, self.split_method, keys)
+        splits[followers] = splits[leaders]
+        return splits
 
     @cached_property
-    def _parts_key(self) -> object:
-        return hashlib.sha256(self.parts.data).hexdigest(), self.spelling
+    def _splits_key(self) -> object:
+        return hashlib.sha256(self.splits.data).hexdigest(), self.parse_options
 
     def hashed(self, encoder: Encoder) -> HashedRows:
         """The rows' hashes, by the encoder's fields."""
@@ -271,24 +309,24 @@ class DataModule(LightningDataModule, ABC):
                 labels = self.targets(chunk, np.full(len(chunk), TRAIN))["labels"]
                 yield chunk.select(encoder.columns, self.title), labels
 
-        key = fields, encoder.columns, self.spelling, self.task, self.target_settings()
+        key = fields, encoder.columns, self.parse_options, self.task, self.target_settings()
         build = partial(storage.save_hashes, chunks(), fields.values())
         return storage.open_hashes(self.cache.entry("hashes", key, build))
 
     @cached_property
     def sizes(self) -> list[int]:
         """The numbers of training, validation and test rows."""
-        return [int(np.count_nonzero(self.parts == part)) for part in (TRAIN, VAL, TEST)]
+        return [int(np.count_nonzero(self.splits == split)) for split in (TRAIN, VAL, TEST)]
 
-    def _with_parts(self, what: str) -> Iterator[tuple[Records, np.ndarray]]:
+    def _with_splits(self, what: str) -> Iterator[tuple[Records, np.ndarray]]:
         start = 0
-        for chunk in counted(self.chunks, what, len(self.parts)):
-            yield chunk, self.parts[start : start + len(chunk)]
+        for chunk in counted(self.chunks, what, len(self.splits)):
+            yield chunk, self.splits[start : start + len(chunk)]
             start += len(chunk)
 
     def training_rows(self, what: str) -> Iterator[Records]:
-        for chunk, parts in self._with_parts(what):
-            if len(rows := np.flatnonzero(parts == TRAIN)):
+        for chunk, splits in self._with_splits(what):
+            if len(rows := np.flatnonzero(splits == TRAIN)):
                 yield chunk.take(rows)
 
     @cached_property
@@ -296,8 +334,8 @@ class DataModule(LightningDataModule, ABC):
         """About SAMPLE_ROWS training rows, drawn evenly from all, in file order."""
         generator, share = np.random.default_rng(0), SAMPLE_ROWS / self.sizes[TRAIN]
         drawn = [
-            chunk.take(np.flatnonzero((parts == TRAIN) & (generator.random(len(parts)) < share)))
-            for chunk, parts in self._with_parts("sampling")
+            chunk.take(np.flatnonzero((splits == TRAIN) & (generator.random(len(splits)) < share)))
+            for chunk, splits in self._with_splits("sampling")
         ]
         return join(list(filter(len, drawn)))
 
@@ -314,7 +352,7 @@ class DataModule(LightningDataModule, ABC):
             fitted.append(Encoder.fit(self.fields, self.training_rows("counting")))
             (folder / "state.json").write_text(json.dumps(fitted[0].state))
 
-        folder = self.cache.entry("encoder", (self._parts_key, self.fields), build)
+        folder = self.cache.entry("encoder", (self._splits_key, self.fields), build)
         return (
             fitted[0]
             if fitted
@@ -326,7 +364,7 @@ class DataModule(LightningDataModule, ABC):
         asked, has = to_specs(self.asked_fields(encoder)), to_specs(encoder.fields)
         if differing := [name for name in asked | has if asked.get(name) != has.get(name)]:
             raise InputError(
-                f"The checkpoint's model has other fields than the --data options ask for: "
+                f"The checkpoint's model has other fields than the options ask for: "
                 f"{', '.join(differing[:10])}. A model's fields cannot be changed."
             )
         self.fields = encoder.fields
@@ -343,11 +381,11 @@ class DataModule(LightningDataModule, ABC):
 
     def encoded(self, encoder: Encoder) -> Encoded:
         if self._encoded is None or self._encoded[0].state != encoder.state:
-            key = self._parts_key, self.task, self.target_settings(), encoder.state
+            key = self._splits_key, self.task, self.target_settings(), encoder.state
 
             def build(folder: Path) -> None:
                 save_encoded(self._encoded_chunks(encoder), encoder.size, folder)
-                leaks.refuse_copies(self.hashed(encoder), list(self.given_parts().values()))
+                leaks.refuse_copies(self.hashed(encoder), list(self.given_splits().values()))
 
             folder = self.cache.entry("encoded", key, build)
             encoded = open_encoded(folder, encoder.size, counted=len(self.counted_pairs[0]) > 0)
@@ -356,41 +394,45 @@ class DataModule(LightningDataModule, ABC):
         return self._encoded[1]
 
     def _encoded_chunks(self, encoder: Encoder) -> Iterator[tuple[Rows, np.ndarray]]:
-        for chunk, parts in self._with_parts("encoding"):
+        for chunk, splits in self._with_splits("encoding"):
             rows = encoder.encode(chunk.select(encoder.columns, self.title))
             targets: dict[str, Any] = {
                 name: torch.from_numpy(each if name == "groups" else each.astype(np.float32))
-                for name, each in self.targets(chunk, parts).items()
+                for name, each in self.targets(chunk, splits).items()
             }
-            yield replace(rows, **targets), parts
+            yield replace(rows, **targets), splits
 
     # Lightning's hooks
 
     def setup(self, stage: str | None = None) -> None:
         if self.trainer is None:  # A Trainer's model has yet to say what it remembers.
-            _ = self.parts
+            _ = self.splits
 
-    def _loader(self, part: int, batch_size: int) -> Loader:
+    def _feed(self) -> Feed:
         if self.trainer is None:
-            cursor = Cursor(seed=0) if part == TRAIN else None
-            return Loader(self.encoded(self.encoder).parts[part], batch_size, cursor)
-        model: Any = self.trainer.lightning_module
-        if not hasattr(model, "encoder"):
+            return Feed(self.encoder, Cursor(seed=0))
+        if self.feed is None:
             raise InputError("The model has no weights yet. Fit it, or give a `ckpt_path`.")
-        cursor = model.cursor if part == TRAIN else None
-        shard = self.trainer.global_rank, self.trainer.world_size
-        return Loader(self.encoded(model.encoder).parts[part], batch_size, cursor, shard)
+        return self.feed
+
+    def _loader(self, split: int, batch_size: int, cursor: Cursor | None = None) -> Loader:
+        shard = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        return Loader(self.encoded(self._feed().encoder).splits[split], batch_size, cursor, shard)
 
     def train_dataloader(self) -> Iterable[Any]:
-        loader = self._loader(TRAIN, self.batch_size)
-        model: Any = self.trainer and self.trainer.lightning_module
-        return model.training_batches(loader) if model else loader
+        if (feed := self._feed()).sweeps:
+            return Sweeps(feed.sweeps, self.batch_size, feed.cursor)
+        return self._loader(TRAIN, self.batch_size, feed.cursor)
 
     def val_dataloader(self) -> Loader | list[Loader]:
-        trainer = self.trainer
-        if trainer and trainer.state.fn == "fit" and trainer.lightning_module.trains_on_validation:
-            return []
-        return self._loader(VAL, EVALUATION_BATCH)
+        validates = self._feed().validates and self.holds_out
+        return self._loader(VAL, EVALUATION_BATCH) if validates else []
 
     def test_dataloader(self) -> Loader:
         return self._loader(TEST, EVALUATION_BATCH)
+
+    def predict_dataloader(self) -> Iterator[Batch]:
+        """All rows, in file order."""
+        encoder = self._feed().encoder
+        chunks = map(encoder.encode, self.rows_to_score(encoder.columns))
+        return (batch for rows in chunks for batch in in_order(rows))

@@ -1,6 +1,7 @@
 """What a model remembers of its data: what the data meant, and which rows have trained."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -22,12 +23,14 @@ class Provenance:
     variant: str = ""
     click_rate: float | None = None
     """That of the training rows, as the log had them."""
+    headerless: Sequence[str] = ()
+    """The label and the other columns of a file with no header, if the data set has such files."""
 
     def state(self) -> dict[str, Any]:
         return vars(self) | {"fingerprints": [each.state() for each in self.fingerprints]}
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
+    def of(cls, state: dict[str, Any]) -> Self:
         fingerprints = list(map(fingerprint_from, state["fingerprints"]))
         return replace(cls(**state), options=dict(state["options"]), fingerprints=fingerprints)
 
@@ -35,8 +38,8 @@ class Provenance:
         if (self.rows, self.batch_size) != (now.rows, now.batch_size):
             raise InputError(
                 "The checkpoint cannot be resumed: it was trained on other rows, or with another "
-                "batch size. Give the same --data options as in its run's config.yaml, or train "
-                "on from it with --warm_start."
+                "batch size. Give the data the same options as in its run's config.yaml, or train "
+                "on from it with a warm start."
             )
 
     def refuse_swapped(self, negative: str, positive: str) -> None:
@@ -44,7 +47,7 @@ class Provenance:
         if self.classes == checksum(positive, negative):
             raise InputError(
                 f"The model was trained with {negative!r} as the click, and here that is "
-                f"{positive!r}. Set --data.positive."
+                f"{positive!r}. Set `data.positive`."
             )
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from fm_lightning.data.delimited import Layout, find_header, read_delimited, worded
+from fm_lightning.data.delimited import Layout, find_header, read_delimited, reading
 from fm_lightning.errors import InputError
 from fm_lightning.features.parsing import as_ids, is_numeric
 from fm_lightning.features.records import ITEM, LINE, SOURCE, Records, by_value, plain, position
@@ -24,36 +24,35 @@ from fm_lightning.threads import in_parallel, one_ahead
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    Source: TypeAlias = str | os.PathLike[str] | DataFrame
+    SourceLike: TypeAlias = str | os.PathLike[str] | DataFrame
 else:
-    Source = str  # All that the command line may see: it would build any class that is named.
+    SourceLike = str  # All that the command line may see: it would build any class that is named.
 
 CHUNK_ROWS = 2**18
 
 
-class Sheet:
+class Source:
     """One file or frame: its columns' names, and its rows."""
 
-    def __init__(self, source: "Path | DataFrame", wanted: Collection[str], role: str) -> None:
+    def __init__(self, data: "Path | DataFrame", wanted: Collection[str], role: str) -> None:
         """The header of a text file is the line that names most of the `wanted` columns."""
-        self.source = source
-        self.files = [source] if isinstance(source, Path) else []
+        self.data = data
+        self.files = [data] if isinstance(data, Path) else []
         self.layout: Layout | None = None
-        self.title = str(source) if isinstance(source, Path) else f"The {role}DataFrame"
+        self.title = str(data) if isinstance(data, Path) else f"The {role}DataFrame"
         self.place = f"{self.title}, row"
         names: Iterable[Any]
-        if not isinstance(source, Path):
-            self.source = _with_index_as_columns(source)
-            names = self.source.columns.tolist()
-        elif _is_parquet(source):
-            names = _open_parquet(source).schema_arrow.names
+        if not isinstance(data, Path):
+            self.data = _with_index_as_columns(data)
+            names = self.data.columns.tolist()
+        elif _is_parquet(data):
+            names = _open_parquet(data).schema_arrow.names
             names = [re.sub(r"^__index_level_\d+__$", "", name) for name in names]
         else:
-            self.layout = find_header(source, wanted)
+            self.layout = find_header(data, wanted)
             names, self.place = self.layout.names, f"{self.title}, line"
         self.names = [str(name).strip() for name in names]
-        self._versions = list(map(_version, self.files))
-        self.partitions = _partitions(source, self.names) if isinstance(source, Path) else {}
+        self.partitions = _partitions(data, self.names) if isinstance(data, Path) else {}
         """Columns that stand in the path, as in day=3/part-0.parquet, and their values."""
 
     def read(self, wanted: Sequence[str]) -> Iterator[Records]:
@@ -64,25 +63,23 @@ class Sheet:
             for name, value in constants.items():
                 table = table.add_column(wanted.index(name), name, pa.repeat(value, len(table)))
             yield replace(part, table=table)
-        if self._versions != list(map(_version, self.files)):
-            raise InputError(f"{self.title} changed while it was being read.")
 
     def _read(self, wanted: Sequence[str]) -> Iterator[Records]:
-        source, found = self.source, [position(self.names, name, self.title) for name in wanted]
-        if not isinstance(source, Path):
-            for start in range(0, len(source), CHUNK_ROWS):
-                chunk = source.iloc[start : start + CHUNK_ROWS]
+        data, found = self.data, [position(self.names, name, self.title) for name in wanted]
+        if not isinstance(data, Path):
+            for start in range(0, len(data), CHUNK_ROWS):
+                chunk = data.iloc[start : start + CHUNK_ROWS]
                 columns = [_from_pandas(chunk.iloc[:, i]) for i in found]
                 yield self._numbered(pa.table(columns, wanted), start)
         elif self.layout is None:
-            file, start = _open_parquet(source), 0
+            file, start = _open_parquet(data), 0
             theirs = [file.schema_arrow.names[i] for i in found]
-            with worded(source):
+            with reading(data):
                 for batch in file.iter_batches(columns=list(dict.fromkeys(theirs))):
                     yield self._numbered(batch.select(theirs).rename_columns(wanted), start)
                     start += len(batch)
         else:
-            for part in read_delimited(source, self.layout):
+            for part in read_delimited(data, self.layout):
                 yield part.select(wanted, self.title)
 
     def _numbered(self, table: pa.Table | pa.RecordBatch, start: int) -> Records:
@@ -90,26 +87,26 @@ class Sheet:
         return Records.located(pa.table(table), self.place, first + np.arange(len(table)))
 
 
-def find_sheets(source: Source, wanted: Collection[str], role: str = "") -> list[Sheet]:
+def find_sheets(data: SourceLike, wanted: Collection[str], role: str = "") -> list[Source]:
     """The role, such as "test ", tells a frame from the others in messages."""
-    if not isinstance(source, str | os.PathLike):
-        if not hasattr(source, "iloc") or source.ndim != 2:
-            raise InputError(f"Give a path, a glob or a DataFrame, not a {type(source).__name__}.")
-        return [Sheet(source, wanted, role)]
-    path = Path(source).expanduser()
+    if not isinstance(data, str | os.PathLike):
+        if not hasattr(data, "iloc") or data.ndim != 2:
+            raise InputError(f"Give a path, a glob or a DataFrame, not a {type(data).__name__}.")
+        return [Source(data, wanted, role)]
+    path = Path(data).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give a file, or a glob such as '{path}/*.csv'.")
     paths = [path] if path.exists() else _matches(str(path))
     if not paths:
         raise InputError(f"{path} {'matches no file' if '*' in str(path) else 'does not exist'}.")
-    sheets = [Sheet(each, wanted, role) for each in paths]
-    for sheet in sheets:
+    sources = [Source(each, wanted, role) for each in paths]
+    for source in sources:
         # A folder that all the files lie in is a column only for someone who asks for it.
-        for key, (name, value) in sheet.partitions.items():
-            ends = (each.partitions.get(key, (name, None))[1] for each in sheets)
+        for key, (name, value) in source.partitions.items():
+            ends = (each.partitions.get(key, (name, None))[1] for each in sources)
             if key in map(plain, wanted) or any(other != value for other in ends):
-                sheet.names.append(name)
-    return sheets
+                source.names.append(name)
+    return sources
 
 
 def _partitions(path: Path, columns: list[str]) -> dict[str, tuple[str, str]]:
@@ -120,11 +117,6 @@ def _partitions(path: Path, columns: list[str]) -> dict[str, tuple[str, str]]:
         for name, equals, value in folders
         if name and equals and plain(name) not in map(plain, columns)
     }
-
-
-def _version(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def _with_index_as_columns(frame: "DataFrame") -> "DataFrame":
@@ -237,5 +229,5 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _open_parquet(path: Path) -> Any:
-    with worded(path):
+    with reading(path):
         return pyarrow.parquet.ParquetFile(path, coerce_int96_timestamp_unit="us")

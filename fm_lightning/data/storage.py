@@ -12,7 +12,7 @@ from fm_lightning.data.hashing import combine, hash_field, hash_numbers, mix
 from fm_lightning.data.provenance import checksum
 from fm_lightning.features.field import Field
 from fm_lightning.features.parsing import as_ids
-from fm_lightning.features.records import SOURCE, Records, Spelling
+from fm_lightning.features.records import SOURCE, ParseOptions, Records
 from fm_lightning.threads import in_parallel
 
 HASHES = {"features": np.uint64, "rows": np.uint64, "labels": np.float32}
@@ -25,9 +25,9 @@ def save_records(chunks: Iterable[Records], folder: Path) -> None:
             file.write(chunk.table)
 
 
-def open_records(folder: Path, spelling: Spelling) -> list[Records]:
+def open_records(folder: Path, parse_options: ParseOptions) -> list[Records]:
     files = (pa.ipc.open_file(pa.memory_map(str(path))) for path in sorted(folder.glob("*.arrow")))
-    return [Records(file.read_all(), spelling) for file in files]
+    return [Records(file.read_all(), parse_options) for file in files]
 
 
 def save_hashes(

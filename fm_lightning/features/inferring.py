@@ -173,7 +173,7 @@ def _is_time(
     def share(pattern: str) -> float:
         return pc.match_substring_regex(as_ids(column.values), pattern).true_count / present.sum()
 
-    stated = column.records.spelling.date_format
+    stated = column.records.parse_options.date_format
     if numbers is None:
         dated, clocked = share(DATE) > 0.5, share(CLOCK) > 0.5
         if dated and clocked and share("^.{0,45}$") > MOSTLY:

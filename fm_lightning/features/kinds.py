@@ -24,7 +24,7 @@ def from_spec(name: str, spec: Spec) -> Field:
     try:
         return _from_settings(name, dict(spec) if isinstance(spec, dict) else {"kind": spec})
     except InputError as error:
-        raise InputError(f"--data.fields, {name!r}: {error}") from None
+        raise InputError(f"`data.fields`, {name!r}: {error}") from None
 
 
 def _from_settings(name: str, settings: dict[str, Any]) -> Field:

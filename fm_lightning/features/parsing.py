@@ -53,7 +53,7 @@ def as_numbers(column: Column, usual_mark: str | None = None, remedy: str = "") 
     Args:
         usual_mark: The decimal mark to go by if the values fit it, and none is stated.
     """
-    if usual_mark and not column.records.spelling.decimal:
+    if usual_mark and not column.records.parse_options.decimal:
         ((numbers, failed),) = number_readings(column, usual_mark)
         if not failed.any():
             return numbers
@@ -67,7 +67,9 @@ def as_numbers(column: Column, usual_mark: str | None = None, remedy: str = "") 
 
 def evident_mark(column: Column) -> str | None:
     """The decimal mark, if it is stated or a comma among the numbers shows it."""
-    if (stated := column.records.spelling.decimal) or len(readings := number_readings(column)) < 2:
+    if (stated := column.records.parse_options.decimal) or len(
+        readings := number_readings(column)
+    ) < 2:
         return stated
     fitting = [mark for mark, (_, failed) in zip(".,", readings, strict=True) if not failed.any()]
     return fitting[0] if len(fitting) == 1 else None
@@ -87,7 +89,7 @@ def is_numeric(values: pa.Array) -> bool:
 
 def number_readings(column: Column, mark: str | None = None) -> list[Reading]:
     """The values read with each decimal mark that the file may be using."""
-    values, stated = column.values, mark or column.records.spelling.decimal
+    values, stated = column.values, mark or column.records.parse_options.decimal
     if is_numeric(values):
         return [doubles_of(values)]
     text = pc.utf8_lower(without_blanks(values))

@@ -16,7 +16,7 @@ ITEM = "\x1f"
 """A Parquet or pandas list is held as text, with this before each item."""
 
 
-class Spelling(NamedTuple):
+class ParseOptions(NamedTuple):
     """What the user has said about a file, for where its values alone are ambiguous."""
 
     decimal: str | None = None
@@ -28,7 +28,7 @@ class Records:
     """Raw rows: the file's columns, and each row's place under SOURCE and LINE."""
 
     table: pa.Table
-    spelling: Spelling = field(default_factory=Spelling)
+    parse_options: ParseOptions = field(default_factory=ParseOptions)
 
     @classmethod
     def located(cls, table: pa.Table, source: str, lines: np.ndarray) -> Self:

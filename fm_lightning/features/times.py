@@ -51,7 +51,7 @@ def time_readings(column: Column, date_format: str | None = None) -> list[Readin
         seconds = column.values.cast(pa.timestamp("s"), safe=False).cast(pa.int64())
         return [doubles_of(seconds)]
     text = without_blanks(as_ids(column.values))
-    stated = column.records.spelling.date_format or date_format
+    stated = column.records.parse_options.date_format or date_format
     readings = [_read(text, stated)] if stated else []
     if readings and not readings[0][1].any():
         return readings
@@ -85,7 +85,7 @@ def _from_epoch(numbers: np.ndarray, failed: np.ndarray) -> Reading:
 
 def evident_format(column: Column) -> str | None:
     """The format, if it is stated or the dates show it. It then settles later files' dates too."""
-    stated = column.records.spelling.date_format
+    stated = column.records.parse_options.date_format
     if stated or column.values.type != pa.string():
         return stated
     text = without_blanks(column.values)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fm_lightning.batch import Batch
 from fm_lightning.data.loader import in_order
-from fm_lightning.data.reading import Sheet
-from fm_lightning.features.records import Records, Spelling
+from fm_lightning.data.reading import Source
+from fm_lightning.features.records import ParseOptions, Records
 from fm_lightning.inference.scoring import in_eval_mode, read_chunks
 from fm_lightning.models.base import Model
 from fm_lightning.nn.interactions import pairwise
@@ -31,26 +31,26 @@ class Explainer:
         self.strengths = torch.nn.functional.pad(own, (first, 0, first, 0)) * (model.rank > 0)
         self.pairs = self.strengths.triu(1).nonzero()
         pairs = [f"{self.fields[a]} × {self.fields[b]}" for a, b in self.pairs.tolist()]
-        self.terms = ["bias", *self.fields, *pairs, *["deep"] * model.has_deep_part]
+        self.terms = ["bias", *self.fields, *pairs, *["deep"] * (model.interaction == "other")]
         self._moments = torch.zeros(3, len(self.terms), dtype=torch.float64)
 
     @torch.no_grad()
     def contributions(self, batch: Batch) -> Tensor:
         """(rows, terms)"""
-        model, table, link = self.model, self.model.table, self.model.link
-        values = torch.ones_like(batch.indices) if batch.values is None else batch.values
-        weights = table.linear[batch.indices, 0].double() * values
-        vectors = table.factors[batch.indices].double() * values[:, :, None]
+        model, task = self.model, self.model.task
+        weights, vectors = (
+            each.double() for each in model.table.gather(batch.indices, batch.values)
+        )
         spans = [slice(*span) for span in neighbours(batch.bounds)]
         within = torch.stack([pairwise(vectors[:, span]) for span in spans], 1)
         fields = torch.stack([weights[:, span].sum(1) for span in spans], 1)
         summed = torch.stack([vectors[:, span].sum(1) for span in spans], 1)
         strengths, (first, second) = self.strengths.to(summed), self.pairs.T
         pairs = (summed @ summed.mT * strengths)[:, first, second]
-        bias = table.bias.double().expand(len(pairs), 1)
-        terms = link.scale * torch.cat([bias, fields + within * strengths.diag(), pairs], 1)
-        terms[:, 0] += link.offset
-        if model.has_deep_part:
+        bias = model.table.bias.double().expand(len(pairs), 1)
+        terms = task.scale * torch.cat([bias, fields + within * strengths.diag(), pairs], 1)
+        terms[:, 0] += task.offset
+        if model.interaction == "other":
             terms = torch.cat([terms, (model(batch) - terms.sum(1))[:, None]], 1)
         return terms.cpu()
 
@@ -61,9 +61,9 @@ class Explainer:
             self._moments += torch.stack([(terms**power).sum(0) for power in range(3)])
             yield terms
 
-    def tables(self, sheets: Sequence[Sheet], spelling: Spelling) -> Iterator[pa.Table]:
+    def tables(self, sources: Sequence[Source], parse_options: ParseOptions) -> Iterator[pa.Table]:
         done, names = 0, pa.array(self.terms)
-        for records, _ in read_chunks(sheets, self.model.encoder.columns, (), spelling):
+        for records, _ in read_chunks(sources, self.model.encoder.columns, (), parse_options):
             for terms in self.explain(records):
                 row, term = np.divmod(np.arange(terms.numel()), len(names))
                 yield pa.table([done + row, names.take(term), terms.flatten().numpy()], self.NAMES)

@@ -1,7 +1,7 @@
 """One ONNX file from raw columns to the score, with the Encoder inside it."""
 
-import io
 import json
+import logging
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -46,7 +46,7 @@ TEST_ROWS = 200
 def export(model: Model, path: Path, predict: Callable[[Any], np.ndarray]) -> float:
     """Write the file only if it agrees with `predict`. Return the largest difference."""
     if path.suffix.lower() != ".onnx":
-        raise InputError(f"--output must end in .onnx, not {path.name!r}.")
+        raise InputError(f"`command.output` must end in .onnx, not {path.name!r}.")
     size = sum(4 * each.numel() for each in model.parameters()) + len(model.encoder.state["fields"])
     if size > MOST_BYTES:
         raise InputError(
@@ -59,7 +59,7 @@ def export(model: Model, path: Path, predict: Callable[[Any], np.ndarray]) -> fl
         None, inputs
     )
     difference = float(np.abs(scores - predict(frame)).max())
-    if not difference <= TOLERANCE * model.link.scale:
+    if not difference <= TOLERANCE * model.task.scale:
         raise InputError(
             f"The export differs from the model by {difference:.2g}, and was not written."
         )
@@ -87,18 +87,17 @@ class Head(nn.Module):
         self.model = model
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        table, link = self.model.table, self.model.link
-        linear, vectors = table.bias + 0, []
-        for indices, values in zip(inputs[::2], inputs[1::2], strict=True):
-            linear = linear + (table.linear[indices][:, :, 0] * values).sum(1)
-            vectors.append(table.factors[indices] * values[:, :, None])
+        table, task = self.model.table, self.model.task
+        gathered = [table.gather(*each) for each in zip(inputs[::2], inputs[1::2], strict=True)]
+        linear = table.bias + torch.cat([weights for weights, _ in gathered], 1).sum(1)
+        vectors = [each for _, each in gathered]
         singles = len(inputs) // 2 - sum(f.multi_valued for f in self.model.encoder.fields.values())
         vectors[0] = vectors[0][:, table.linear_only :]
         fields = vectors[:singles] + [each.sum(1, keepdim=True) for each in vectors[singles:]]
         if self.model.rank:
             lookup = Lookup(linear, pairwise(torch.cat(vectors, 1)), torch.cat(fields, 1), linear)
             linear = linear + self.model.interact(lookup)
-        return link.score(link.output(linear))
+        return task.score(task.output(linear))
 
 
 def _build(model: Model, forms: dict[str, str]) -> onnx.ModelProto:
@@ -126,20 +125,9 @@ def _build(model: Model, forms: dict[str, str]) -> onnx.ModelProto:
         fed = [indices, side_by_side([each.values or ones for each in singles]), *fed]
         examples = [torch.tensor([offsets] * 2), torch.ones(2, len(offsets)), *examples]
 
-    names, buffer = [f" fed {at}" for at in range(len(fed))], io.BytesIO()
-    example = tuple(each.to(model.device) for each in examples)
-    axes = {name: {0: "batch", 1: name} for name in names}
-    options: dict[str, Any] = {
-        "input_names": names,
-        "dynamic_axes": axes,
-        "opset_version": OPSETS[""],
-    }
-    # The tracing exporter is deprecated, but the new one needs another package and takes seconds.
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(Head(model).eval(), example, buffer, dynamo=False, **options)  # type: ignore[arg-type]
-    head = onnx.compose.add_prefix_graph(onnx.load_from_string(buffer.getvalue()).graph, " head")
+    head = _export_head(model, [each.to(model.device) for each in examples], bool(singles))
     joints = [
-        helper.make_node("Identity", [a], [f" head{b}"]) for a, b in zip(fed, names, strict=True)
+        helper.make_node("Identity", [a], [b.name]) for a, b in zip(fed, head.input, strict=True)
     ]
     last = helper.make_node("Identity", [head.output[0].name], ["score"])
     whole = helper.make_graph(
@@ -155,6 +143,21 @@ def _build(model: Model, forms: dict[str, str]) -> onnx.ModelProto:
     )
     helper.set_model_props(built, {"inputs": json.dumps({k: FORMS[v] for k, v in forms.items()})})
     return built
+
+
+def _export_head(model: Model, examples: list[Tensor], has_singles: bool) -> onnx.GraphProto:
+    """The first two examples may be the single-valued fields', whose number is fixed."""
+    free = torch.export.Dim.DYNAMIC
+    shapes = [
+        {0: free} if at < 2 * has_singles else {0: free, 1: free} for at in range(len(examples))
+    ]
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It misses torchvision.
+    with warnings.catch_warnings(action="ignore"):
+        exported: Any = torch.onnx.export(
+            Head(model).eval(), tuple(examples), dynamic_shapes=(tuple(shapes),),
+            opset_version=OPSETS[""], dynamo=True, verbose=False,
+        )  # fmt: skip
+    return onnx.compose.add_prefix_graph(exported.model_proto.graph, " head")
 
 
 def _input(name: str, form: str) -> onnx.ValueInfoProto:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -9,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from fm_lightning.batch import Rows
-from fm_lightning.data.reading import Sheet, Source
+from fm_lightning.data.reading import Source, SourceLike
 from fm_lightning.errors import InputError, needs_extra, require
-from fm_lightning.features.records import Spelling
+from fm_lightning.features.records import ParseOptions
 from fm_lightning.inference.explaining import Explainer
 from fm_lightning.inference.recommending import Recommender
-from fm_lightning.inference.requests import encode_request, is_request
 from fm_lightning.inference.scoring import in_eval_mode, open_rows, outputs_of, read_chunks
+from fm_lightning.inference.small_batch import encode_small, is_small
 from fm_lightning.inference.writing import write_table
 from fm_lightning.models.base import Model
 from fm_lightning.progress import counted
@@ -37,11 +38,11 @@ class Predictor:
     ) -> None:
         if not isinstance(model, Model):
             raise InputError("Predictor takes a model. For a checkpoint, use Predictor.load(path).")
-        if model.constant is None:
+        if not model.trained:
             raise InputError("The model has not been trained yet.")
         require(decimal in (None, ".", ","), "decimal", decimal, ". or ,")
         prepare_for_forks()
-        self.model, self.spelling = in_eval_mode(model), Spelling(decimal, date_format)
+        self.model, self.parse_options = in_eval_mode(model), ParseOptions(decimal, date_format)
         self._counts = np.zeros((len(model.encoder.fields), 2))
 
     @classmethod
@@ -68,30 +69,32 @@ class Predictor:
         shares = unknown / values.clip(min=1)
         return dict(zip(self.model.encoder.fields, shares.tolist(), strict=True))
 
-    def predict(self, rows: Source) -> np.ndarray:
+    def predict(self, rows: SourceLike) -> np.ndarray:
         """Each row's chance of a click or, for regression, its number."""
-        sheets = open_rows(rows, self.columns)
-        if is_request(sheets[0]):
-            encoded = encode_request(self.model.encoder, sheets[0], self.spelling)
+        sources = open_rows(rows, self.model)
+        if is_small(sources[0]):
+            encoded = encode_small(self.model.encoder, sources[0], self.parse_options)
             scores, self._counts = self._score(encoded)
             return scores
-        tables = self._tables(sheets, [])
+        tables = self._tables(sources, [])
         return np.concatenate([np.zeros(0), *(table["score"].to_numpy() for table in tables)])
 
     def write_scores(
-        self, rows: Source, output: str | os.PathLike[str], keep: str | Sequence[str] = ()
+        self, rows: SourceLike, output: str | os.PathLike[str], keep: str | Sequence[str] = ()
     ) -> int:
         """Stream `keep` and `score` to a .csv or .parquet file. Return the rows' count."""
         keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep or ()))
         if "score" in keep:
-            raise InputError("--keep cannot have 'score', which is the output's own column.")
-        sheets = open_rows(rows, self.columns, keep)
-        scored = counted(self._tables(sheets, keep), "scoring")
-        return write_table(scored, [*keep, "score"], Path(output), sheets)
+            raise InputError(
+                "`command.keep` cannot have 'score', which is the output's own column."
+            )
+        sources = open_rows(rows, self.model, keep)
+        scored = counted(self._tables(sources, keep), "scoring")
+        return write_table(scored, [*keep, "score"], Path(output), sources)
 
-    def _tables(self, sheets: list[Sheet], keep: list[str]) -> Iterator[pa.Table]:
+    def _tables(self, sources: list[Source], keep: list[str]) -> Iterator[pa.Table]:
         total = np.zeros(self._counts.shape)
-        for records, kept in read_chunks(sheets, self.columns, keep, self.spelling):
+        for records, kept in read_chunks(sources, self.columns, keep, self.parse_options):
             scores, counts = self._score(self.model.encoder.encode(records))
             total += counts
             yield pa.table([*kept.columns, scores], [*keep, "score"])
@@ -99,15 +102,15 @@ class Predictor:
 
     def _score(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The scores, and each field's counts of unknown values and of all."""
-        scores = self.model.link.score(outputs_of(self.model, rows))
+        scores = self.model.task.score(outputs_of(self.model, rows))
         return scores.numpy(), np.array(self.model.encoder.count_unknown(rows))
 
     def recommend(
         self,
-        queries: Source,
-        items: Source,
+        queries: SourceLike,
+        items: SourceLike,
         k: int = 10,
-        exclude: Source | None = None,
+        exclude: SourceLike | None = None,
         exclude_on: Sequence[str] | None = None,
     ) -> "DataFrame":
         """For each query, its columns, those of its best `k` items, `rank` and `score`.
@@ -118,7 +121,7 @@ class Predictor:
             exclude: Past pairs of a user and an item, to leave out.
             exclude_on: The user's and the item's column in it. By default, the likeliest ids.
         """
-        best = Recommender(self.model, self.spelling, queries, items, k, exclude, exclude_on)
+        best = Recommender(self.model, self.parse_options, queries, items, k, exclude, exclude_on)
         return _as_frame(self.ranked(best), best.names)
 
     def ranked(self, best: Recommender) -> Iterator[pa.Table]:
@@ -126,11 +129,11 @@ class Predictor:
         yield from best.tables()
         self._counts = best.counts
 
-    def explain(self, rows: Source) -> "DataFrame":
+    def explain(self, rows: SourceLike) -> "DataFrame":
         """`row`, `term` and `contribution`. A row's terms sum to its logit, or its number."""
         explainer = Explainer(self.model)
         return _as_frame(
-            explainer.tables(open_rows(rows, self.columns), self.spelling), explainer.NAMES
+            explainer.tables(open_rows(rows, self.model), self.parse_options), explainer.NAMES
         )
 
     def export(self, path: str | os.PathLike[str]) -> float:
@@ -141,8 +144,8 @@ class Predictor:
         return export(self.model, Path(path).expanduser(), self.predict)
 
     def warm_start(self) -> Model:
-        """A copy of the model that `Trainer.fit` trains on from here, taking in new values."""
-        return self.model.warm_copy()
+        """A copy of the model that `fit` trains on from here, taking in new values."""
+        return deepcopy(self.model)
 
 
 def _as_frame(tables: Iterator[pa.Table], names: Sequence[str]) -> "DataFrame":

@@ -11,20 +11,20 @@ from torch import Tensor
 
 from fm_lightning.batch import Rows
 from fm_lightning.data.loader import in_order
-from fm_lightning.data.reading import Sheet, Source, as_scalars, find_sheets, join
+from fm_lightning.data.reading import Source, SourceLike, as_scalars, find_sheets, join
 from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.inferring import names_an_id
 from fm_lightning.features.parsing import as_ids
-from fm_lightning.features.records import Records, Spelling, by_value, plain, position
-from fm_lightning.inference.pairing import Side, encode_pairs
+from fm_lightning.features.records import ParseOptions, Records, by_value, plain, position
+from fm_lightning.inference.pair_encoding import Side, encode_pairs
 from fm_lightning.inference.scoring import outputs_of, read_chunks, refuse_missing
 from fm_lightning.models.base import Model
 
 SCORES_AT_A_TIME = 2**23
 PAIRS_AT_A_TIME = 2**18
 ITEM_NAME = re.compile("(item|product|article|movie|film|video|track|song|book|ad|offer|sku)(id)?")
-REMEDY = "--exclude_on takes a column of the queries, and then one of the items."
+REMEDY = "`command.exclude_on` takes a column of the queries, and then one of the items."
 
 
 class Recommender:
@@ -33,15 +33,15 @@ class Recommender:
     def __init__(
         self,
         model: Model,
-        spelling: Spelling,
-        queries: Source,
-        items: Source,
+        parse_options: ParseOptions,
+        queries: SourceLike,
+        items: SourceLike,
         k: int,
-        exclude: Source | None = None,
+        exclude: SourceLike | None = None,
         exclude_on: Sequence[str] | None = None,
     ) -> None:
-        require_whole(k, "--k", 1)
-        self.model, self.spelling, self.k = model, spelling, k
+        require_whole(k, "command.k", 1)
+        self.model, self.parse_options, self.k = model, parse_options, k
         columns = model.encoder.columns
         self.queries, listed = find_sheets(queries, columns), find_sheets(items, columns, "items' ")
         self.query_names, item_names = (
@@ -66,14 +66,16 @@ class Recommender:
         self.counts = np.zeros((len(model.encoder.fields), 2))
         """For each field, its unknown values and all its values, among the queries or the items."""
         self.same_item = self._same_item(exclude_on)
-        self.sheets = [*self.queries, *listed]
+        self.sources = [*self.queries, *listed]
         self.past = None
         if exclude is not None:
-            self.sheets += (past := find_sheets(exclude, self.names, "past pairs' "))
+            self.sources += (past := find_sheets(exclude, self.names, "past pairs' "))
             sides = self.query_columns, self.item_columns
             names = list(exclude_on or [self._id(past[0], each) for each in sides])
-            require(len(names) == 2, "--exclude_on", names, "the user's column and the item's")
-            self.past = Past(names, self._whole(past, names, ())[0].table, self.items_as_given)
+            require(
+                len(names) == 2, "command.exclude_on", names, "the user's column and the item's"
+            )
+            self.past = SeenItems(names, self._whole(past, names, ())[0].table, self.items_as_given)
 
     def _same_item(self, exclude_on: Sequence[str] | None) -> Tensor | None:
         """If an item has several rows, a number for each row's item."""
@@ -86,15 +88,15 @@ class Recommender:
         return torch.from_numpy(same.ravel()) if distinct.shape[1] < len(items) else None
 
     def _whole(
-        self, sheets: list[Sheet], needed: Sequence[str], kept: Sequence[str]
+        self, sources: list[Source], needed: Sequence[str], kept: Sequence[str]
     ) -> tuple[Records, pa.Table]:
-        chunks = list(read_chunks(sheets, needed, kept, self.spelling))
+        chunks = list(read_chunks(sources, needed, kept, self.parse_options))
         if not chunks:
             return Records(pa.table({})), pa.table({})
         records, as_given = zip(*chunks, strict=True)
         return join(records), pa.concat_tables(as_given, promote_options="permissive")
 
-    def _id(self, past: Sheet, columns: Collection[str]) -> str:
+    def _id(self, past: Source, columns: Collection[str]) -> str:
         """Of these columns, the one in the file that is named like an id and has most features."""
         has = set(map(plain, past.names))
         sizes = {
@@ -106,13 +108,13 @@ class Recommender:
         }
         if not sizes:
             raise InputError(
-                f"{past.title} has no id among {', '.join(columns)}. Set --exclude_on."
+                f"{past.title} has no id among {', '.join(columns)}. Set `command.exclude_on`."
             )
         return max(sizes, key=sizes.__getitem__)
 
     def tables(self) -> Iterator[pa.Table]:
         encoder, everything = self.model.encoder, np.arange(len(self.items_as_given))
-        chunks = read_chunks(self.queries, self.query_columns, self.query_names, self.spelling)
+        chunks = read_chunks(self.queries, self.query_columns, self.query_names, self.parse_options)
         first, parts = np.zeros(1, int), None
         for records, as_given in chunks:
             queries, everyone = Side.of(encoder, records), np.arange(len(records))
@@ -142,7 +144,7 @@ class Recommender:
     def _splits(self, queries: Side) -> bool:
         """Whether a score is a query's part, plus an item's, plus the product of their vectors."""
         one_sided = len(queries.features) + len(self.items.features)
-        return self.model.is_plain_fm and one_sided == len(self.model.encoder.fields)
+        return self.model.interaction == "fm" and one_sided == len(self.model.encoder.fields)
 
     @torch.no_grad()
     def _part(self, pairs: Rows, side: Side) -> tuple[Tensor, Tensor]:
@@ -154,9 +156,9 @@ class Recommender:
             values = values.expand(batch.indices.shape)
             values = values if batch.values is None else values * batch.values
             batch = batch._replace(values=values).to(model.device)
-            lookup, factors = model.table(batch), model.table.factors[batch.indices]
+            lookup, (_, own) = model.table(batch), model.table.gather(batch.indices, batch.values)
             outputs.append((lookup.linear + lookup.pairs).cpu())
-            vectors.append((factors.cpu() * values[:, :, None]).sum(1))
+            vectors.append(own.sum(1).cpu())
         return torch.cat(outputs), torch.cat(vectors)
 
     def _best(self, outputs: Tensor, queries: pa.Table, raw: bool) -> pa.Table:
@@ -166,9 +168,9 @@ class Recommender:
             outputs = _only_best_rows(outputs, self.same_item)
         best, items = outputs.topk(min(self.k, outputs.shape[1]))
         row, rank = (best > -torch.inf).nonzero().T
-        best = self.model.link.output(best[row, rank]) if raw else best[row, rank]
+        best = self.model.task.output(best[row, rank]) if raw else best[row, rank]
         sides = queries.take(row.numpy()), self.items_as_given.take(items[row, rank].numpy())
-        added = rank.numpy() + 1, self.model.link.score(best).numpy()
+        added = rank.numpy() + 1, self.model.task.score(best).numpy()
         return pa.table([*sides[0].columns, *sides[1].columns, *added], self.names)
 
 
@@ -186,7 +188,7 @@ def _only_best_rows(outputs: Tensor, items: Tensor) -> Tensor:
     return torch.where(rows == first.gather(1, items), outputs, -torch.inf)
 
 
-class Past:
+class SeenItems:
     """Pairs of a user and an item that are not to be recommended."""
 
     def __init__(self, names: list[str], pairs: pa.Table, items: pa.Table) -> None:

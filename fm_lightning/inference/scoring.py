@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from fm_lightning.batch import Rows
-from fm_lightning.data.criteo import headerless_layout
+from fm_lightning.data.delimited import without_header
 from fm_lightning.data.loader import in_order
-from fm_lightning.data.reading import Sheet, Source, find_sheets, join, regrouped
+from fm_lightning.data.reading import Source, SourceLike, find_sheets, join, regrouped
 from fm_lightning.errors import InputError, suggest
-from fm_lightning.features.records import Records, Spelling, plain
+from fm_lightning.features.records import ParseOptions, Records, plain
 from fm_lightning.models.base import Model
 from fm_lightning.threads import one_ahead
 
@@ -30,13 +30,21 @@ def in_eval_mode(module: M) -> M:
     return twin
 
 
-def open_rows(source: Source, needed: Sequence[str], kept: Sequence[str] = ()) -> list[Sheet]:
-    sheets = find_sheets(source, [*needed, *kept])
-    for sheet in sheets:
-        if sheet.layout and (layout := headerless_layout(sheet.layout, needed)):
-            sheet.layout, sheet.names = layout, list(layout.names)
-        refuse_missing(sheet.title, sheet.names, needed)
-    return sheets
+def open_rows(rows: SourceLike, model: Model, kept: Sequence[str] = ()) -> list[Source]:
+    """Open rows for the model. A file with no header may have its label first, or no label."""
+    needed, known = model.encoder.columns, model.provenance.headerless
+    sources = find_sheets(rows, [*needed, *kept])
+    for source in sources:
+        cells = len(source.names) - (source.names[len(known) :] == [""])
+        if (
+            source.layout
+            and set(needed) == set(known[1:])
+            and cells in (len(known) - 1, len(known))
+        ):
+            source.layout = without_header(source.layout, known[-cells:])
+            source.names = list(source.layout.names)
+        refuse_missing(source.title, source.names, needed)
+    return sources
 
 
 def refuse_missing(title: str, names: Sequence[str], needed: Sequence[str]) -> None:
@@ -47,12 +55,15 @@ def refuse_missing(title: str, names: Sequence[str], needed: Sequence[str]) -> N
 
 
 def read_chunks(
-    sheets: Sequence[Sheet], needed: Sequence[str], kept: Sequence[str], spelling: Spelling
+    sources: Sequence[Source],
+    needed: Sequence[str],
+    kept: Sequence[str],
+    parse_options: ParseOptions,
 ) -> Iterator[tuple[Records, pa.Table]]:
     """The needed columns, ready to encode, and the kept ones just as they were."""
     wanted = list(dict.fromkeys([*needed, *kept]))
-    chunks = regrouped(chain.from_iterable(sheet.read(wanted) for sheet in sheets))
-    for chunk in one_ahead(chunks) if sheets[0].files else chunks:
+    chunks = regrouped(chain.from_iterable(source.read(wanted) for source in sources))
+    for chunk in one_ahead(chunks) if sources[0].files else chunks:
         records = join([part.select(needed, "") for part in chunk] if kept else chunk)
         tables = [part.table.select(kept) for part in chunk]
         try:
@@ -60,7 +71,7 @@ def read_chunks(
         except pa.ArrowException:  # Text in one file, and numbers in another.
             text = pa.schema(dict.fromkeys(kept, pa.string()))
             as_given = pa.concat_tables(table.cast(text) for table in tables)
-        yield replace(records, spelling=spelling), as_given
+        yield replace(records, parse_options=parse_options), as_given
 
 
 @torch.no_grad()

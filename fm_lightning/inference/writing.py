@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from fm_lightning.data.reading import Sheet
+from fm_lightning.data.reading import Source
 from fm_lightning.errors import InputError
 from fm_lightning.files import replacing
 
@@ -23,15 +23,15 @@ FORMULA = r"(?s)^(=|[-+@].*[(!|])"
 
 
 def write_table(
-    tables: Iterable[pa.Table], names: Sequence[str], path: Path, inputs: Iterable[Sheet]
+    tables: Iterable[pa.Table], names: Sequence[str], path: Path, inputs: Iterable[Source]
 ) -> int:
     """As the path's suffix says, and never over one of the inputs. Return how many rows."""
     path = path.expanduser()
     write = {".csv": _write_csv, ".parquet": _write_parquet}.get(path.suffix.lower())
     if write is None:
-        raise InputError(f"--output must end in .csv or .parquet, not {path.name!r}.")
-    if path.exists() and any(path.samefile(file) for sheet in inputs for file in sheet.files):
-        raise InputError(f"--output {path} is an input, and would be overwritten.")
+        raise InputError(f"`command.output` must end in .csv or .parquet, not {path.name!r}.")
+    if path.exists() and any(path.samefile(file) for source in inputs for file in source.files):
+        raise InputError(f"`command.output` {path} is an input, and would be overwritten.")
     try:
         with replacing(path) as partial:
             return write(tables, names, partial)

@@ -1,53 +1,51 @@
-"""What all models share under a Trainer: starting, evaluation, and the place in the data."""
+"""What all models share: Lightning's hooks, each of which hands its work to `training`."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Iterable
-from copy import deepcopy
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from fm_lightning.backends import Backend, BackendName, choose_backend
 from fm_lightning.batch import Batch, Cursor
-from fm_lightning.data.encoded import Encoded
-from fm_lightning.data.module import DataModule
-from fm_lightning.data.provenance import Provenance
-from fm_lightning.data.splits import TEST, VAL
+from fm_lightning.data.module import DataModule, Feed
+from fm_lightning.data.splits import TEST, TRAIN, VAL
 from fm_lightning.errors import InputError
-from fm_lightning.features.encoder import Encoder
-from fm_lightning.models import loop
-from fm_lightning.models.checkpoint import KEY, damage_reported
-from fm_lightning.models.network import Backend, Network
-from fm_lightning.models.reporting import Reporter
-from fm_lightning.models.warming import old_rows
-from fm_lightning.nn.link import Link
+from fm_lightning.training import lightning_compat as compat
+from fm_lightning.training.checkpoint import KEY
+from fm_lightning.training.metric_logging import MetricLogger
+from fm_lightning.training.network import Network
+from fm_lightning.training.start import Start
+from fm_lightning.training.steppers import Stepper
 
 Space = dict[str, list[Any] | tuple[float, float]]
-"""For each argument, its choices, or a range on a log scale."""
+"""For each argument that `tune` varies, its choices, or a range on a log scale."""
 
 
 class Model(Network):
     """The model: FM, DeepFM, FwFM, DCNv2 or BayesianFM."""
 
     search_space: ClassVar[Space]
+    sweeps_per_epoch: ClassVar[int] = 0
+    """If each step takes all rows, how many make an epoch."""
     trains_on_validation = False
     default_epochs = 30
-    validations_in_an_epoch = 1
-    """The command line raises it for a large log, unless `val_check_interval` is set."""
+    metric_logger: MetricLogger
 
-    def __init__(self, rank: int, backend: Backend) -> None:
+    def __init__(self, rank: int, backend: BackendName) -> None:
         super().__init__(rank, backend)
-        self.reporter, self.cursor = Reporter(self.link), Cursor(seed=0)
-        self.chosen: dict[str, float] = {}
-        """The settings that were left to the model, as it chose them."""
-        self.trained_on = Provenance()
-        self.optimizer_state: dict[int, dict[str, Tensor]] = {}
-        """That of the checkpoint or of the last fit, for a warm start."""
-        self._resuming = False
-        self._refusal: InputError | None = None
+        self.start: Start | None = None
+        self.stepper: Stepper | None = None
+        self._stepper_state: dict[str, Any] = {}
+        self._built = False
 
-    # Training
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a model takes no part in the original's fit."""
+        return super().__getstate__() | {"start": None, "stepper": None}
+
+    @abstractmethod
+    def make_stepper(self, start: Start, state: dict[str, Any]) -> Stepper:
+        """Choose any open settings, and get ready to train. A resumed stepper has that state."""
 
     @property
     def data(self) -> DataModule:
@@ -56,157 +54,147 @@ class Model(Network):
             raise InputError("Give the Trainer one of fm_lightning's DataModules, not a loader.")
         return data
 
+    @property
+    def backend(self) -> Backend:
+        setup = compat.device_and_steps(self.trainer) if self._trainer else ()
+        return choose_backend(self.backend_name, *setup)
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers record: the arguments, with the values that were chosen for them."""
+        return super().hparams_initial | self.chosen
+
+    # The start
+
+    def prepare(self, data: DataModule, resumed: bool = False) -> Start:
+        """Settle how the next fit on this data starts. A mistake in the data shows here."""
+        self.start = Start.resolve(self, data, resumed, self.trains_on_validation)
+        self._built = False
+        return self.start
+
     def setup(self, stage: str) -> None:
-        if self.trainer.strategy.root_device.type not in ("cpu", "cuda"):
-            raise InputError("The table needs a CPU or a CUDA GPU. Set --trainer.accelerator cpu.")
-        if self.trainer.precision in ("16-true", "bf16-true"):
-            raise InputError("The table needs 32 bits. Use --trainer.precision bf16-mixed.")
-        data = self.data
-        loop.silence_false_alarms()
-        if stage == "fit" or self.constant is not None:
-            self.introduce(data)
-        if stage == "fit":
-            self._refusal = None
-            try:
-                if self.constant is None:
-                    self.build(data.encoder)
-                else:
-                    self._take_in_new_values()
-            except InputError as error:
-                # Lightning loads a checkpoint only after this hook, and that may yet overrule it.
-                if self.constant is None:
-                    raise
-                self._refusal = error
-            seed = self.trainer.strategy.broadcast(int(torch.randint(2**31, ())))
-            self.cursor, self._resuming = Cursor(seed, self.trainer.current_epoch), False
+        compat.adapt(self.trainer, samples=stage == "fit" and self.sweeps_per_epoch > 0)
 
-    def introduce(self, data: DataModule) -> None:
-        """Tell the data what this model remembers of its earlier data."""
-        data.follow(self.trained_on, getattr(self, "encoder", Encoder({})))
+    def configure_model(self) -> None:
+        """Lightning calls this before it loads any checkpoint, and callbacks may call it too."""
+        data, trainer = self.data, self.trainer
+        if trainer.state.fn == "fit":
+            start = self.start if self.start and self.start.data is data else self.prepare(data)
+            if not self._built:
+                with torch.device("cpu"):  # So that a seed gives the same weights on any device.
+                    start.build_weights(self)
+                    seed = trainer.strategy.broadcast(int(torch.randint(2**31, ())))
+                self.cursor = Cursor(seed, trainer.current_epoch, 0, self.steps_per_call())
+                self._built = True
+        elif self.trained:
+            self.meet(data)
+        self._feed()
 
-    def warm_copy(self) -> Self:
-        """A copy whose next fit goes on from these weights, with rows for the data's new values."""
-        trainer, self._trainer = self._trainer, None
-        try:
-            copy = deepcopy(self)
-        finally:
-            self._trainer = trainer
-        return copy
+    def steps_per_call(self) -> int:
+        """How many batches one call of `training_step` gets."""
+        return 1
 
-    def _take_in_new_values(self) -> None:
-        old, weights = self.encoder, self.state_dict()
-        self.data.adopt_fields(old)
-        self.build(self.data.extended(old))
-        rows, own = old_rows(old, self.encoder)
-        for at, name in ((1, "table.linear"), (2, "table.factors")):
-            weights[name] = weights[name][rows]
-            if state := self.optimizer_state.get(at):
-                state["sum"] = state["sum"][rows] * own[:, None]
-        self.load_state_dict(weights)
+    def _feed(self) -> None:
+        validates = self.trainer.state.fn != "fit" or not self.trains_on_validation
+        feed = Feed(self.encoder, self.cursor, validates, self.sweeps_per_epoch)
+        self.data.feed = feed if self.encoder.fields else None
+        self.metric_logger = MetricLogger(self.task)
 
-    def training_batches(self, loader: Iterable[Batch]) -> Iterable[Any]:
-        """What `training_step` is to get in an epoch."""
-        return loader
-
-    @abstractmethod
-    def start(self, encoded: Encoded, fresh: bool) -> None:
-        """Get ready to train. The weights are `fresh` if they have never been trained."""
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.stepper, self._stepper_state = None, checkpoint[KEY].get("stepper", {})
+        if self.trainer.state.fn == "fit" and "loops" in checkpoint:
+            self.prepare(self.data, resumed=True)
+            calls = self.cursor.row // (self.data.batch_size * self.cursor.steps_per_call)
+            compat.rewind(checkpoint, self.cursor.epoch, calls, begun=self.cursor.row > 0)
+        else:
+            self.meet(self.data)
+        self._feed()
 
     def on_fit_start(self) -> None:
-        data, fresh = self.data, self.constant is None
-        if self._refusal:
-            raise self._refusal
-        self._check_task(trained=not fresh)
-        encoded = data.encoded(self.encoder)
-        if not encoded.spread > 0:
-            raise InputError(f"The training rows of {data.title} all have one label, or no weight.")
-        trained_on = data.provenance(self.encoder, self.trains_on_validation)
-        if self._resuming:
-            self.trained_on.refuse_resuming(trained_on)
-            data.adopt_fields(self.encoder)
-        elif not fresh:
-            for part in (TEST,) if self.trains_on_validation else (TEST, VAL):
-                data.refuse_measuring(part)
-        self.trained_on = trained_on
-        if data.task == "binary":
-            before, self.link = self.link, Link(offset=math.log(data.negative_rate))
-            if not fresh:  # Under another rate, its scores stay as they were.
-                self.table.bias.data += before.offset - self.link.offset
-            self.constant = math.log(encoded.mean / (1 - encoded.mean)) + self.link.offset
-        else:
-            self.link = Link(True, encoded.mean, encoded.spread) if fresh else self.link
-            self.constant = encoded.mean
-        self.reporter = Reporter(self.link).to(self.device)
+        assert self.start is not None
+        start, self.start = self.start, None
+        if start.kind == "fresh" and self.trainer.is_global_zero:
+            start.data.show_fields()
+        self.task, self.provenance = start.task, start.provenance
+        self.metric_logger = MetricLogger(self.task).to(self.device)
         self.train()
-        self.start(encoded, fresh)
+        self.stepper = self.make_stepper(start, self._stepper_state)
+        self.optimizer_state, self._stepper_state = {}, {}
 
-    def on_fit_end(self) -> None:
-        self.optimizer_state = self.trainer.optimizers[0].state_dict()["state"]
+    # Training
 
-    def _check_task(self, trained: bool = True) -> None:
-        if trained and self.link.regression != (self.data.task == "regression"):
-            raise InputError(f"The model was not trained for --data.task {self.data.task}.")
+    @property
+    def rows_in_epoch(self) -> int:
+        """As the cursor counts them."""
+        return self.sweeps_per_epoch * self.data.batch_size or self.data.sizes[TRAIN]
+
+    @property
+    def epochs_done(self) -> float:
+        return self.cursor.epoch + self.cursor.row / self.rows_in_epoch
+
+    def on_train_start(self) -> None:
+        self.trainer.should_stop |= bool(self.stepper and self.stepper.finished)
 
     def on_train_epoch_start(self) -> None:
         self.cursor.epoch, self.cursor.row = self.trainer.current_epoch, 0
 
-    def advance(self, batch_idx: int, rows: int) -> None:
-        """Move the cursor past one call of `training_step`, of which a full one has `rows` rows."""
-        self.cursor.row += rows - self.cursor.row % rows
-        if batch_idx + 1 == self.trainer.num_training_batches:
-            self.cursor.epoch, self.cursor.row = self.cursor.epoch + 1, 0
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor | None:
+        assert self.stepper is not None
+        step, trainer = self.stepper.step(batch), self.trainer
+        self.metric_logger.add_step(step, alone=self.sweeps_per_epoch > 0)
+        compat.add_steps(trainer, step.steps - 1)
+        self.cursor.advance(
+            self.data.batch_size, last=batch_idx + 1 == trainer.num_training_batches
+        )
+        trainer.should_stop |= self.stepper.finished
+        return step.loss
 
-    # Evaluation
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        trainer, calls = self.trainer, int(self.trainer.num_training_batches)
+        steps = -(-self.rows_in_epoch // self.data.batch_size)
+        steps = steps if self.cursor.steps_per_call > 1 else calls
+        # The intervals are as near to `log_every_n_steps` as divides an epoch evenly.
+        logs = max(1, steps // max(1, trainer.log_every_n_steps))  # type: ignore[attr-defined]
+        due = (batch_idx + 1) * logs // calls > batch_idx * logs // calls
+        if self.stepper and (
+            due or trainer.should_stop or trainer.global_step == trainer.max_steps
+        ):
+            self.metric_logger.log_training(self)
+            self.stepper.update_table()
+
+    def on_fit_end(self) -> None:
+        self.optimizer_state = self.trainer.optimizers[0].state_dict()["state"]
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if self.stepper:
+            self.stepper.update_table()
+        return super().state_dict(*args, **kwargs)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[KEY]["stepper"] = self.stepper.state() if self.stepper else self._stepper_state
+
+    # Evaluation and prediction
 
     def on_validation_start(self) -> None:
         if self.trainer.state.fn != "fit":
-            self._check_task()
-            self.data.refuse_measuring(VAL)
+            self.data.refuse_evaluating(VAL)
 
     def on_test_start(self) -> None:
-        self._check_task()
-        self.data.refuse_measuring(TEST)
+        self.data.refuse_evaluating(TEST)
 
     def validation_step(self, batch: Batch) -> None:
-        constant = None if self.trainer.state.fn == "fit" else self.constant
-        self.reporter.add_held_out(self(batch), batch, constant)
+        self.metric_logger.add_held_out(self(batch), batch, self.trainer.state.fn != "fit")
 
     def test_step(self, batch: Batch) -> None:
         self.validation_step(batch)
 
     def on_validation_epoch_end(self) -> None:
-        self._report("val", VAL)
+        self.metric_logger.log_held_out(self, "val", self.data.encoded(self.encoder).splits[VAL])
 
     def on_test_epoch_end(self) -> None:
-        self._report("test", TEST)
+        self.metric_logger.log_held_out(self, "test", self.data.encoded(self.encoder).splits[TEST])
 
-    def _report(self, stage: str, part: int) -> None:
-        labels = self.data.encoded(self.encoder).parts[part].labels
-        assert labels is not None
-        self.reporter.report_held_out(self, stage, labels)
-
-    # What a checkpoint holds for training to go on
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[KEY] |= {
-            "chosen": self.chosen,
-            "trained_on": self.trained_on.state(),
-            "cursor": [self.cursor.seed, self.cursor.epoch, self.cursor.row],
-        }
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        stored = checkpoint[KEY]
-        with damage_reported("The checkpoint"):
-            self.chosen = dict(stored["chosen"])
-            self.trained_on = Provenance.from_state(stored["trained_on"])
-            self.cursor.seed, self.cursor.epoch, self.cursor.row = map(int, stored["cursor"])
-            self.optimizer_state = checkpoint.get("optimizer_states", [{"state": {}}])[0]["state"]
-        self.reporter, self._refusal = Reporter(self.link), None
-        if self._trainer:
-            self.introduce(self.data)
-        if self._trainer and self.trainer.state.fn == "fit" and "loops" in checkpoint:
-            batches = self.cursor.row // (self.data.batch_size * self.cursor.group)
-            loop.rewind(checkpoint, self.cursor.epoch, batches, begun=self.cursor.row > 0)
-            self._resuming = True
+    def predict_step(self, batch: Batch) -> Tensor:
+        return self.task.score(self(batch))

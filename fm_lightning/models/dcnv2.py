@@ -6,10 +6,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from fm_lightning.backends import BackendName
 from fm_lightning.errors import require_whole
 from fm_lightning.models.base import Space
 from fm_lightning.models.descent import MLP_SPACE, GradientModel
-from fm_lightning.models.network import Backend
 from fm_lightning.nn.interactions import CrossNetwork
 from fm_lightning.nn.table import Lookup
 
@@ -43,16 +43,16 @@ class DCNv2(GradientModel):
         hidden: Sequence[int] = (64, 64),
         dropout: float = 0.0,
         dense_learning_rate: float = 1e-3,
-        backend: Backend = "auto",
+        backend: BackendName = "auto",
     ) -> None:
         super().__init__(rank, learning_rate, l2_linear, l2_factors, backend, dense_learning_rate)
         self.save_hyperparameters()
-        require_whole(cross_layers, "--model.cross_layers", 1)
+        require_whole(cross_layers, "model.cross_layers", 1)
         self.cross_layers, self.hidden, self.dropout = cross_layers, hidden, dropout
 
     def build_layers(self, fields: int) -> None:
         self.cross = CrossNetwork(fields * self.rank, self.cross_layers)
-        self.mlp = self.build_mlp(fields, self.hidden, self.dropout)
+        self.mlp = self.backend.mlp(fields * self.rank, self.hidden, self.dropout)
 
     def pair_strengths(self, fields: int) -> Tensor:
         return torch.zeros(fields, fields)

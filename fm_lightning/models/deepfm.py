@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from fm_lightning.backends import BackendName
 from fm_lightning.models.base import Space
 from fm_lightning.models.descent import MLP_SPACE, GradientModel
-from fm_lightning.models.network import Backend
 from fm_lightning.nn.table import Lookup
 
 
@@ -36,14 +36,14 @@ class DeepFM(GradientModel):
         hidden: Sequence[int] = (64, 64),
         dropout: float = 0.0,
         dense_learning_rate: float = 1e-3,
-        backend: Backend = "auto",
+        backend: BackendName = "auto",
     ) -> None:
         super().__init__(rank, learning_rate, l2_linear, l2_factors, backend, dense_learning_rate)
         self.save_hyperparameters()
         self.hidden, self.dropout = hidden, dropout
 
     def build_layers(self, fields: int) -> None:
-        self.mlp = self.build_mlp(fields, self.hidden, self.dropout)
+        self.mlp = self.backend.mlp(fields * self.rank, self.hidden, self.dropout)
 
     def interact(self, lookup: Lookup) -> Tensor:
         return lookup.pairs + self.mlp(lookup.fields)

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from fm_lightning.backends import BackendName
 from fm_lightning.models.descent import GradientModel
-from fm_lightning.models.network import Backend
 from fm_lightning.nn.interactions import WeightedPairs
 from fm_lightning.nn.table import Lookup
 
@@ -20,6 +20,8 @@ class FwFM(GradientModel):
         backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
+    interaction = "pairs"
+
     def __init__(
         self,
         rank: int = 16,
@@ -27,17 +29,13 @@ class FwFM(GradientModel):
         l2_linear: float | None = None,
         l2_factors: float | None = None,
         dense_learning_rate: float = 3e-3,
-        backend: Backend = "auto",
+        backend: BackendName = "auto",
     ) -> None:
         super().__init__(rank, learning_rate, l2_linear, l2_factors, backend, dense_learning_rate)
         self.save_hyperparameters()
 
     def build_layers(self, fields: int) -> None:
         self.pairs = WeightedPairs(fields)
-
-    @property
-    def has_deep_part(self) -> bool:
-        return type(self).interact is not FwFM.interact
 
     def pair_strengths(self, fields: int) -> Tensor:
         return self.pairs.strengths.triu(1).cpu()

@@ -22,10 +22,10 @@ class MLP(nn.Module):
 
     def __init__(self, inputs: int, hidden: Sequence[int], dropout: float) -> None:
         super().__init__()
-        require(isinstance(hidden, Iterable), "--model.hidden", hidden, "a list, such as [64, 64]")
+        require(isinstance(hidden, Iterable), "model.hidden", hidden, "a list, such as [64, 64]")
         for width in hidden:
-            require_whole(width, "A width in --model.hidden", 1)
-        require(0 <= dropout < 1, "--model.dropout", dropout, "at least 0 and below 1")
+            require_whole(width, "model.hidden", 1)
+        require(0 <= dropout < 1, "model.dropout", dropout, "at least 0 and below 1")
         widths = [inputs, *hidden]
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in neighbours(widths))
         self.output = nn.Linear(widths[-1], 1, bias=False)

@@ -33,7 +33,7 @@ class AdagradAdam(torch.optim.Adam):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self.table.descend(*self.adagrad())
+        self.table.step(*self.adagrad())
         if self.param_groups[1]["params"]:
             super().step()  # It passes over the table, which has no gradients left.
         return loss

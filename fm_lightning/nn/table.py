@@ -1,6 +1,7 @@
 """The table: a weight and a vector for each feature. This is the kernels' definition."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from itertools import pairwise as neighbours
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch.nn.functional import embedding
 
 from fm_lightning.batch import Batch
 from fm_lightning.nn.interactions import pairwise
+from fm_lightning.nn.tasks import Task
 
 START_SPREAD = 0.01
 EPSILON = 1e-10
@@ -41,9 +43,7 @@ class EmbeddingTable(nn.Module):
         with_fields: Whether a lookup returns each field's vector.
     """
 
-    rarity: Tensor
-    needs_gradients = False
-    """Whether `.grad` is read before a step: to add up several batches', or processes'."""
+    inverse_frequency: Tensor
 
     def __init__(
         self,
@@ -60,17 +60,39 @@ class EmbeddingTable(nn.Module):
         self.linear = nn.Parameter(torch.zeros(sum(sizes), 1))
         factors = torch.empty(sum(sizes), rank).normal_(std=START_SPREAD, generator=generator)
         self.factors = nn.Parameter(factors)
-        self.register_buffer("rarity", torch.zeros(sum(sizes)), persistent=False)
+        self.register_buffer("inverse_frequency", torch.zeros(sum(sizes)), persistent=False)
 
-    def set_frequencies(self, frequencies: Tensor) -> None:
-        """State how often each feature occurs in a training row, on average."""
-        self.rarity.copy_(torch.where(frequencies > 0, 1 / frequencies, 0))
+    def set_penalties(self, l2_linear: float, l2_factors: float, frequencies: Tensor) -> None:
+        """The frequencies say how often each feature occurs in a training row, on average."""
+        self.l2_linear, self.l2_factors = l2_linear, l2_factors
+        self.inverse_frequency.copy_(torch.where(frequencies > 0, 1 / frequencies, 0))
+
+    def grown_from(self, old: "EmbeddingTable") -> tuple[Tensor, Tensor]:
+        """For each row, the smaller table's row for its value, and whether that was its own.
+
+        A value that is new was unknown before, so it comes from its field's first row.
+        """
+        own = [torch.arange(now) < then for then, now in zip(old.sizes, self.sizes, strict=True)]
+        starts = accumulate(old.sizes, initial=0)
+        rows = [
+            start + torch.arange(len(each)) * each for start, each in zip(starts, own, strict=False)
+        ]
+        return torch.cat(rows), torch.cat(own)
+
+    def gather(self, indices: Tensor, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The weights w_i x_i and the vectors v_i x_i of these features, outside training."""
+        weights, vectors = self.linear[indices][..., 0], self.factors[indices]
+        return (
+            (weights, vectors)
+            if values is None
+            else (weights * values, vectors * values[..., None])
+        )
 
     @torch.no_grad()
     def start_from(self, constant: float) -> None:
         """Predict a constant, and make the features that will never be trained neutral."""
         self.bias.fill_(constant)
-        self.factors[self.rarity == 0] = 0
+        self.factors[self.inverse_frequency == 0] = 0
         self.factors[: sum(self.sizes[: self.linear_only])] = 0
 
     def forward(self, batch: Batch) -> Lookup:
@@ -88,15 +110,24 @@ class EmbeddingTable(nn.Module):
         return Lookup(self.bias + weights.sum(1), pairwise(vectors), fields, penalty)
 
     def _penalty(self, batch: Batch, weights: Tensor, vectors: Tensor) -> Tensor:
-        charges = batch.shares()[:, None] * self.rarity[batch.indices]
+        charges = batch.shares()[:, None] * self.inverse_frequency[batch.indices]
         if batch.values is not None:
             charges = charges * (batch.values != 0)
         linear = (charges * weights.square()).sum()
         factors = (charges[:, self.linear_only :] * vectors.square().sum(2)).sum()
         return self.l2_linear * linear + self.l2_factors * factors
 
+    def train_fm(
+        self, batch: Batch, task: Task, batch_size: int, squares: Sequence[Tensor], rate: float
+    ) -> tuple[Tensor, Tensor]:
+        """Take a plain FM's step on each `batch_size` rows, if the backend `fuses_steps`.
+
+        Return the raw outputs and the mean penalty.
+        """
+        raise NotImplementedError
+
     @torch.no_grad()
-    def descend(self, squares: Sequence[Tensor], rate: float) -> None:
+    def step(self, squares: Sequence[Tensor], rate: float) -> None:
         """Take one Adagrad step along the last backward pass, and use its gradients up.
 
         Args:
@@ -109,8 +140,10 @@ class EmbeddingTable(nn.Module):
                 parameter.grad = None
 
 
-def adagrad_step(table: Tensor, squares: Tensor, rows: Tensor, slopes: Tensor, rate: float) -> None:
-    """Sum the slopes of each row that is named more than once, and step it.
+def adagrad_step(
+    table: Tensor, squares: Tensor, rows: Tensor, gradients: Tensor, rate: float
+) -> None:
+    """Sum the gradients of each row that is named more than once, and step it.
 
     No shape here depends on the data, so a GPU never has to wait for the host. To that end a
     row is written once for each time that it is named, always with the same value.
@@ -119,7 +152,7 @@ def adagrad_step(table: Tensor, squares: Tensor, rows: Tensor, slopes: Tensor, r
     run = (rows != rows.roll(1)).cumsum(0)
     run = run - run[0]
     lengths = torch.zeros_like(run).scatter_add_(0, run, torch.ones_like(run))
-    sums = torch.segment_reduce(slopes[order], "sum", lengths=lengths, unsafe=True)[run]
+    sums = torch.segment_reduce(gradients[order], "sum", lengths=lengths, unsafe=True)[run]
     squares[rows] = updated = squares[rows] + sums.square()
     table[rows] = table[rows] - rate * sums / (updated.sqrt() + EPSILON)
 

@@ -1,0 +1,59 @@
+"""How the kernels are compiled, cached and threaded."""
+
+import contextlib
+import threading
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import torch
+
+# Numba's cache watches only a function's own file, though its machine code includes what it
+# calls from others. A digest of them all in the cache's file name keeps it from going stale.
+_SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
+
+inner = numba.njit(error_model="numpy", fastmath={"contract"})
+"""For a function that only kernels call."""
+
+
+def kernel(*, parallel: bool) -> Callable[[Any], Any]:
+    """For a function that Python calls."""
+
+    def compile_lazily(function: Any) -> Any:
+        function.__qualname__ += f"_{_SOURCES:08x}"
+        compiled = numba.njit(error_model="numpy", parallel=parallel, nogil=True)(function)
+        with contextlib.suppress(
+            RuntimeError
+        ):  # With no folder to write to, it compiles each time.
+            compiled.enable_caching()
+        return compiled
+
+    return compile_lazily
+
+
+def serial(parallel: Any) -> Any:
+    """A parallel kernel, compiled once more with its `prange` as a plain loop."""
+    function = FunctionType(parallel.py_func.__code__, parallel.py_func.__globals__)
+    function.__qualname__ += "_serial"
+    return kernel(parallel=False)(function)
+
+
+def match_threads() -> int:
+    """Have Numba use as many threads as PyTorch does, and return that number."""
+    wanted = torch.get_num_threads()
+    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    numba.set_num_threads(threads)
+    if torch.get_num_threads() != wanted:  # Starting Numba resets the OpenMP pool they share.
+        torch.set_num_threads(wanted)
+    return int(threads)
+
+
+def scoring_threads() -> int:
+    """Only the main thread may use Numba's pool, since its `workqueue` aborts on two callers."""
+    alone = (
+        threading.current_thread() is not threading.main_thread() or torch.get_num_threads() == 1
+    )
+    return 1 if alone else match_threads()

@@ -1,0 +1,336 @@
+"""Anyone's own log."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, get_args
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fm_lightning.data import leaks
+from fm_lightning.data.encoded import Encoded
+from fm_lightning.data.hashing import combine, hash_ids
+from fm_lightning.data.module import DataModule, TaskName
+from fm_lightning.data.reading import Source, SourceLike, find_sheets, in_chunks
+from fm_lightning.data.splits import TEST, TRAIN, VAL, SplitMethod, group_keys
+from fm_lightning.datasets.field_report import (
+    describe_fields,
+    describe_left_out,
+    refuse_headerless,
+    warn_of_leaks,
+)
+from fm_lightning.datasets.labels import Classes, as_targets, as_weights, contradicting_rate
+from fm_lightning.errors import InputError, printable, require
+from fm_lightning.features.categories import Cross
+from fm_lightning.features.encoder import MOST_FIELDS, Encoder
+from fm_lightning.features.evidence import Evidence
+from fm_lightning.features.field import Field
+from fm_lightning.features.inferring import complete_fields, is_unique, spelt_like
+from fm_lightning.features.kinds import Spec, from_spec, to_specs
+from fm_lightning.features.records import SOURCE, ParseOptions, Records, plain, position
+
+ROLES = {TRAIN: "", VAL: "validation ", TEST: "test "}
+
+
+class Table(DataModule):
+    """Your own table: CSV or TSV, gzipped or not, Parquet, a glob of them, or a DataFrame.
+
+    With a trained model, an option that is not set is the one that the model was trained with.
+    The paths are not remembered.
+
+    Args:
+        path: The file or the glob.
+        label: The column to predict: 0/1, -1/1, true/false, yes/no, or any two values.
+        positive: The label's value that is a click, if it is none of those.
+        task: `binary` by default. `regression` predicts a number.
+        fields: Kinds of field by name, such as {age: bucketed}. All others are inferred.
+        ignore: Columns, or fields, to leave out.
+        weight: A column of row weights, for the loss and every metric. '' is none.
+        val_path: Validation rows, in place of a tenth of the training rows.
+        test_path: Test rows, in place of a fifth of all rows.
+        negative_rate: The share of its non-clicks that the log kept, 1 by default. Scores and
+            metrics are brought back to the true scale.
+        group_by: A column, such as the user, within whose groups the test AUROC is also given.
+        batch_size: Rows in a training step, 1024 by default.
+        split: Which rows are held out: `random` ones by default, the latest by `time`, whole
+            `group`s, or the file's `tail`.
+        split_by: The column for a split by time or group.
+        decimal: The decimal mark. Needed only where 1,234 could be either.
+        date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
+        test_negative_rate: The share of its non-clicks that `test_path` kept, if it is not
+            `negative_rate`. 1 is a file that was not sampled.
+    """
+
+    defaults: ClassVar[dict[str, Any]] = {
+        **dict.fromkeys(["label", "positive", "weight", "group_by", "split_by", "ignore"]),
+        **dict.fromkeys(ParseOptions._fields),
+        "task": "binary",
+        "negative_rate": 1.0,
+        "batch_size": 1024,
+        "split": "random",
+    }
+
+    def __init__(
+        self,
+        path: SourceLike,
+        label: str | None = None,
+        positive: str | int | bool | None = None,
+        task: TaskName | None = None,
+        fields: dict[str, Spec] | None = None,
+        ignore: str | list[str] | None = None,
+        weight: str | None = None,
+        val_path: SourceLike | None = None,
+        test_path: SourceLike | None = None,
+        negative_rate: float | None = None,
+        group_by: str | None = None,
+        batch_size: int | None = None,
+        split: SplitMethod | None = None,
+        split_by: str | None = None,
+        decimal: Literal[".", ","] | None = None,
+        date_format: str | None = None,
+        test_negative_rate: float | None = None,
+    ) -> None:
+        super().__init__(1024, "random")
+        require(isinstance(fields, dict | None), "data.fields", fields, "such as {age: bucketed}")
+        if test_negative_rate is not None:
+            _require_rate(test_negative_rate, "test_negative_rate")
+            require(test_path is not None, "data.test_path", None, "given with test_negative_rate")
+        self.paths = {TRAIN: path, VAL: val_path, TEST: test_path}
+        self.test_negative_rate = test_negative_rate
+        self.named = {
+            str(name): from_spec(str(name), spec) for name, spec in (fields or {}).items()
+        }
+        self.left_out: list[str] = []
+        self._shown = False
+        if ignore is not None:
+            self.given["ignore"] = list(
+                map(str, [ignore] if isinstance(ignore, str | int) else ignore)
+            )
+        self.given |= {} if label is None else {"label": str(label)}
+        self.given |= {"split_by": split_by} if split else {}
+        self.use_options(self.options)
+
+    def use_options(self, options: dict[str, Any]) -> None:
+        self.set_split(options["batch_size"], options["split"], options["split_by"])
+        self.label, self.positive, self.task = (options[k] for k in ("label", "positive", "task"))
+        self.weight, self.group_by = options["weight"], options["group_by"]
+        self.ignore = options["ignore"] or []
+        self.negative_rate = float(options["negative_rate"])
+        self.parse_options = ParseOptions(options["decimal"], options["date_format"])
+        _require_rate(self.negative_rate, "negative_rate")
+        require(
+            options["decimal"] in (None, ".", ","), "data.decimal", options["decimal"], ". or ,"
+        )
+        require(self.task in get_args(TaskName), "data.task", self.task, "binary or regression")
+        for_clicks = self.positive is not None or self.group_by or min(self.negative_rates) < 1
+        if self.task == "regression" and for_clicks:
+            raise InputError("`data.positive`, negative_rate and group_by are only for clicks.")
+
+    @property
+    def negative_rates(self) -> list[float]:
+        """At TRAIN, VAL and TEST."""
+        return [self.negative_rate] * 2 + [self.test_negative_rate or self.negative_rate]
+
+    @property
+    def title(self) -> str:
+        return self.split_title(TRAIN)
+
+    def split_title(self, split: int) -> str:
+        path = self.paths[TRAIN] if self.paths[split] is None else self.paths[split]
+        return str(path) if isinstance(path, str | Path) else "the DataFrame"
+
+    # Reading
+
+    @cached_property
+    def inputs(self) -> dict[int, list[Source]]:
+        require(self.label is not None, "data.label", None, "the column to predict")
+        wanted = [self.label, *(name for field in self.named.values() for name in field.columns)]
+        given = {split: path for split, path in self.paths.items() if path is not None}
+        sources = {split: find_sheets(path, wanted, ROLES[split]) for split, path in given.items()}
+        seen: set[Path] = set()
+        for source in (source for some in sources.values() for source in some):
+            if isinstance(source.data, Path):
+                if source.data.resolve() in seen:
+                    raise InputError(
+                        f"{source.title} is given twice: a row cannot train and be held out."
+                    )
+                seen.add(source.data.resolve())
+        return sources
+
+    def _own_name(self, name: str, option: str) -> str:
+        """As the first file spells it."""
+        first = self.inputs[TRAIN][0]
+        return first.names[position(first.names, name, first.title, f"Set `data.{option}`.")]
+
+    @cached_property
+    def roles(self) -> dict[str, str]:
+        """The columns that options name."""
+        options = ("label", "weight", "group_by", "split_by")
+        given = {option: getattr(self, option) for option in options}
+        return {option: self._own_name(name, option) for option, name in given.items() if name}
+
+    @cached_property
+    def candidates(self) -> list[str]:
+        """The columns that get a field unless they are given one."""
+        skipped = {"", *map(plain, [self.roles["label"], self.weight or "", *self.ignore])}
+        return [name for name in self.inputs[TRAIN][0].names if plain(name) not in skipped]
+
+    @cached_property
+    def columns(self) -> list[str]:
+        for field in self.named.values():
+            field.column = self._own_name(field.column, "fields")
+            if isinstance(field, Cross):
+                field.other = self._own_name(field.other, "fields")
+            if self.roles["label"] in field.columns:
+                raise InputError(f"`data.fields` cannot use the label, {self.roles['label']!r}.")
+        for name in self.given.get("ignore", ()):
+            if plain(name) not in map(plain, [*self.inputs[TRAIN][0].names, *self.named]):
+                self._own_name(re.sub("_(hour|weekday)$", "", name), "ignore")
+        named = [name for field in self.named.values() for name in field.columns]
+        return list(dict.fromkeys([*self.roles.values(), *self.candidates, *named]))
+
+    def sources(self) -> tuple[list[Path] | None, object]:
+        sources = [source for some in self.inputs.values() for source in some]
+        files = [file for source in sources for file in source.files]
+        counts = {split: len(some) for split, some in self.inputs.items()}
+        return files if len(files) == len(sources) else None, (self.columns, counts)
+
+    def read(self) -> Iterator[Records]:
+        for sources in self.inputs.values():
+            rows = 0
+            for source in sources:
+                for records in source.read(self.columns):
+                    if source.layout and not rows:
+                        refuse_headerless(records, self.roles["label"], source)
+                    rows += len(records)
+                    yield records
+            if not rows:
+                raise InputError(f"{sources[0].title} has no rows.")
+
+    def rows_to_score(self, columns: list[str]) -> Iterator[Records]:
+        """Those of `path`, which need no label."""
+        sources = find_sheets(self.paths[TRAIN], columns)
+        for chunk in in_chunks(records for each in sources for records in each.read(columns)):
+            yield replace(chunk, parse_options=self.parse_options)
+
+    def given_splits(self) -> dict[int, slice]:
+        spans, stop = {}, sum(map(len, self.chunks))
+        for split in (each for each in (TEST, VAL) if each in self.inputs):
+            places = pa.array([source.place for source in self.inputs[split]])
+            rows = sum(pc.sum(pc.is_in(each.table[SOURCE], places)).as_py() for each in self.chunks)
+            spans[split], stop = slice(stop - rows, stop), stop - rows
+        return spans
+
+    # Targets
+
+    @cached_property
+    def classes(self) -> Classes:
+        return Classes.of((chunk[self.roles["label"]] for chunk in self.chunks), self.positive)
+
+    def class_names(self) -> tuple[str, str]:
+        return self.classes if self.task == "binary" else super().class_names()
+
+    def target_settings(self) -> object:
+        return self.roles, self.positive, self.negative_rates
+
+    def _labels(self, records: Records) -> np.ndarray:
+        column = records[self.roles["label"]]
+        return as_targets(column) if self.task == "regression" else self.classes.read(column)
+
+    def targets(self, records: Records, splits: np.ndarray) -> dict[str, np.ndarray]:
+        targets = {"labels": self._labels(records)}
+        if self.weight:
+            targets["weights"] = as_weights(records[self.roles["weight"]])
+        if min(self.negative_rates) < 1:
+            rates = np.take(self.negative_rates, splits)
+            restored = np.where(targets["labels"] | (splits == TRAIN), 1, 1 / rates)
+            targets["weights"] = restored * targets.get("weights", 1)
+        if self.group_by:
+            targets["groups"] = group_keys(records[self.roles["group_by"]]).astype(np.int64)
+        return targets
+
+    @cached_property
+    def counted_pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        if not self.weight or self.task == "regression":
+            return np.zeros(0, int), np.zeros(0, int)
+        first = self.chunks[0]
+        names = [SOURCE, *(name for name in self.candidates if not is_unique(first[name].counts))]
+        cells = [combine((hash_ids(c[name]) for name in names), len(c)) for c in self.chunks]
+        labels = np.concatenate(list(map(self._labels, self.chunks)))
+        return leaks.counted_pairs(np.concatenate(cells), labels)
+
+    def check(self, encoded: Encoded) -> None:
+        if (rate := self.negative_rate) == 1:
+            return
+        remedies = {
+            TRAIN: "That is the old model's. Set `data.negative_rate`, to 1 for a whole log.",
+            VAL: "Sample it as the training rows were.",
+            TEST: "Set `data.test_negative_rate`, to 1 for a file that was not sampled.",
+        }
+        expected = {split: encoded.mean for split in (VAL, TEST) if self.paths[split] is not None}
+        if self.test_negative_rate:
+            del expected[TEST]
+        if "negative_rate" not in self.given and self.earlier.click_rate:
+            expected = {TRAIN: self.earlier.click_rate} | expected
+        for split, usual in expected.items():
+            found = contradicting_rate(encoded.splits[split], usual, rate, restored=split != TRAIN)
+            if found is not None:
+                raise InputError(
+                    f"{self.split_title(split)} has a click rate of {found:.2%}, where the "
+                    f"training rows had {usual:.2%} with negative_rate {rate:g}. {remedies[split]}"
+                )
+
+    # Fields
+
+    def choose_fields(self, sample: Records) -> dict[str, Field]:
+        if len(self.candidates) > MOST_FIELDS:
+            raise InputError(f"{self.title} has over {MOST_FIELDS:,} columns. Use `data.ignore`.")
+        weights = as_weights(sample[self.roles["weight"]]) if self.weight else None
+        evidence = Evidence(self._labels(sample), weights)
+        fields, self.left_out = complete_fields(
+            self.named, self.candidates, sample, evidence, self._is_unique
+        )
+        if not (fields := self._unless_ignored(fields)):
+            raise InputError(f"{self.title} has no column to learn from.")
+        # By name, so that the order of the file's columns makes no difference.
+        return dict(sorted(fields.items(), key=lambda item: plain(item[0])))
+
+    def _is_unique(self, name: str) -> bool:
+        """On all training rows. In a sample of a large log, ids that do recur may not."""
+        hashes = np.concatenate([hash_ids(each[name]) for each in self.training_rows("counting")])
+        return is_unique(np.unique(hashes, return_counts=True)[1])
+
+    def asked_fields(self, encoder: Encoder) -> dict[str, Field]:
+        """What would be inferred gives way to the model's own."""
+        _ = self.columns  # It spells the named fields' columns as the file does.
+        named = {k: spelt_like(field, encoder.fields.get(k)) for k, field in self.named.items()}
+        return self._unless_ignored(encoder.fields | named)
+
+    def _unless_ignored(self, fields: dict[str, Field]) -> dict[str, Field]:
+        ignored = set(map(plain, self.ignore))
+        return {k: f for k, f in fields.items() if ignored.isdisjoint(map(plain, [k, *f.columns]))}
+
+    def show_fields(self) -> None:
+        if self._shown:
+            return
+        self._shown = True
+        labels = self._labels(self.sample)
+        high = labels > np.median(labels) if self.task == "regression" else labels
+        warn_of_leaks(self.encoder, self.sample, high)
+        headers = [source.names for some in self.inputs.values() for source in some]
+        left_out = describe_left_out(self.left_out, headers)
+        validation = self.encoded(self.encoder).splits[VAL]
+        fields = describe_fields(self.encoder, self.sample, validation)
+        print(printable("\n".join(["", fields, *left_out])))
+
+    def settled_options(self) -> dict[str, Any]:
+        inferred = {"fields": to_specs(self.fields), "ignore": self.ignore + self.left_out}
+        return self.options | inferred
+
+
+def _require_rate(rate: float, option: str) -> None:
+    require(0 < rate <= 1, f"data.{option}", rate, "above 0, up to 1")

@@ -1,0 +1,1 @@
+"""The recipe around a Trainer: `fit`, run folders, callbacks, TensorBoard and tuning."""

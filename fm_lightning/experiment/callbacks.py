@@ -1,0 +1,199 @@
+"""When a run saves, when it validates and when it stops."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, LambdaCallback
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from fm_lightning.data.loader import steps_in_a_call
+from fm_lightning.errors import DivergedError
+from fm_lightning.experiment.runs import Run
+from fm_lightning.files import replacing
+from fm_lightning.training.checkpoint import read_checkpoint
+from fm_lightning.training.lightning_compat import validate_next
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own save can leave an empty file, and passes over a PermissionError."""
+
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        if not all(each.isfinite().all() for each in checkpoint["state_dict"].values()):
+            raise DivergedError("a weight is not finite")
+        for stale in Path(path).parent.glob(".*.partial.*"):  # Left by a run that was killed.
+            stale.unlink(missing_ok=True)
+        with replacing(Path(path)) as partial, partial.open("wb") as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # PyTorch's own complaint hides a full disk.
+                raise error.__context__ or error from None
+
+
+class SaveLast(Checkpoint):
+    """Save the newest state every so many minutes, and on SIGTERM."""
+
+    def __init__(self, path: Path, minutes: float) -> None:
+        self.path, self.minutes, self.saved_at = path, minutes, time.monotonic()
+
+    def on_train_batch_start(
+        self, trainer: Trainer, model: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.world_size > 1 and batch_idx % 20:  # Agreeing on the time has its cost.
+            return
+        if trainer.strategy.broadcast(time.monotonic() > self.saved_at + 60 * self.minutes):
+            self.save_last(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, SIGTERMException) and trainer.state.fn == "fit":
+            self.save_last(trainer)
+
+    def save_last(self, trainer: Trainer) -> None:
+        trainer.save_checkpoint(self.path)
+        self.saved_at = time.monotonic()
+
+
+class BestAndLast(SaveLast):
+    """After each validation, save last.ckpt, and best.ckpt if its loss is the lowest yet.
+
+    Each checkpoint carries its own metrics, so the loss to beat is read from best.ckpt itself.
+    That holds wherever the folder is moved, and whichever checkpoint is resumed.
+    """
+
+    def __init__(self, run: Run, monitor: str, minutes: float) -> None:
+        super().__init__(run.checkpoint("last"), minutes)
+        self.run, self.monitor, self.step = run, monitor, 0
+        self.metrics: dict[str, float] = {}
+        """Those of the weights at `self.step`."""
+        self.best: dict[str, float] = {}
+        self.best_step: int | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Only the first process has made a folder.
+        self.run.folder = trainer.strategy.broadcast(self.run.folder)
+        self.path = self.run.checkpoint("last")
+        if stage == "fit" and self.run.best.exists():
+            states = read_checkpoint(self.run.best).get("callbacks", {})
+            state = states.get(self.state_key, self.state_dict())
+            self.best, self.best_step = state["figures"], state["step"]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"figures": self.metrics, "step": self.step}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.metrics, self.step = state_dict["figures"], state_dict["step"]
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.best_step is None and trainer.global_step:  # Resumed into a new folder.
+            self._save(trainer, validated=False)
+        elif not trainer.global_step:  # So that `last` never finds an older run in its place.
+            self.save_last(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._save(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_train_end(trainer, pl_module)  # An epoch that ended with no validation.
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step != self.step:
+            self._save(trainer, validated=False)
+
+    def _save(self, trainer: Trainer, validated: bool = True) -> None:
+        if trainer.global_step != self.step:
+            self.step, logged = trainer.global_step, trainer.callback_metrics.items()
+            self.metrics = {k: v.item() for k, v in logged if validated or k.startswith("train/")}
+        loss = self.metrics.get(self.monitor, math.inf)
+        if self.monitor not in self.best or loss < self.best[self.monitor]:
+            self.run.checkpoint("final-unfinished").unlink(
+                missing_ok=True
+            )  # It had the old length.
+            trainer.save_checkpoint(self.run.best)
+            self.best, self.best_step = self.metrics, self.step
+        self.save_last(trainer)
+
+
+class Patience(EarlyStopping):
+    """Early stopping that stays stopped when resumed, unless it is given more patience."""
+
+    def __init__(self, monitor: str, patience: int) -> None:
+        super().__init__(monitor, patience=patience, check_on_train_epoch_end=False)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict | {"patience": self.patience})
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.should_stop |= self.wait_count >= self.patience
+
+
+@dataclass(eq=False)
+class ValidateWithinEpoch(Callback):
+    times: int
+    counts_steps = False
+
+    def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:
+        stride = _longest_call(trainer, model)
+        period = stride * math.ceil(model.rows_in_epoch / self.times / stride)
+        validate_next(trainer, model.cursor.row % period == 0 and not model.sweeps_per_epoch)
+
+
+@dataclass(eq=False)
+class StopAfter(Callback):
+    """Stop after a number of epochs that need not be whole."""
+
+    epochs: float
+    counts_steps = False
+
+    def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:
+        whole_call = model.sweeps_per_epoch or model.cursor.row % _longest_call(trainer, model) == 0
+        trainer.should_stop |= bool(whole_call and model.epochs_done >= self.epochs)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.on_train_batch_end(trainer, pl_module)  # It may have been saved at its very end.
+
+
+def _longest_call(trainer: Any, model: Any) -> int:
+    """Its rows. Acting only at their multiples gives one result for any steps per call."""
+    size = model.data.batch_size
+    return size * steps_in_a_call(size, trainer.log_every_n_steps)
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal has stopped the run. Its state is saved, and `ckpt_path="last"` resumes it."""
+
+    def __init__(self, run: Run, number: int) -> None:
+        super().__init__(f"The run in {run.folder} is saved. To go on, give ckpt_path='last'.")
+        self.run, self.signal = run, number
+
+
+@contextmanager
+def stopping_on_signals(run: Run) -> Iterator[Callback]:
+    """Yield a callback that treats the first Ctrl-C as SIGTERM, so that the step finishes.
+
+    A second one stops at once.
+    """
+    received = [signal.SIGTERM]
+
+    def as_sigterm(*_: Any) -> None:
+        received.append(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.raise_signal(signal.SIGTERM)
+
+    def listen(*_: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, as_sigterm)  # Lightning restores the old one after.
+
+    try:
+        yield LambdaCallback(on_train_start=listen)
+    except SIGTERMException:
+        raise Interrupted(run, received[-1]) from None

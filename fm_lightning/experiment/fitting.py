@@ -1,0 +1,190 @@
+"""`fit`: the whole recipe, from a model and its data to tested weights and weights to ship."""
+
+import json
+import os
+import warnings
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import yaml
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.utilities import rank_zero_only
+
+from fm_lightning.data.cache import digest
+from fm_lightning.data.module import DataModule
+from fm_lightning.errors import InputError
+from fm_lightning.experiment import report
+from fm_lightning.experiment.callbacks import BestAndLast, stopping_on_signals
+from fm_lightning.experiment.final import final_options, fit_final
+from fm_lightning.experiment.runs import Run, find_checkpoint, runs_folder, write_config
+from fm_lightning.experiment.tensorboard import RunLogger
+from fm_lightning.experiment.trainers import early_stopping, evaluate, make_trainer, monitor
+from fm_lightning.files import replacing
+from fm_lightning.inference.predictor import Predictor
+from fm_lightning.models.base import Model
+from fm_lightning.training.checkpoint import read_checkpoint
+
+
+def fit(
+    model: Model,
+    data: DataModule,
+    *,
+    name: str | None = None,
+    ckpt_path: str | Path | None = None,
+    patience: int | None = 3,
+    save_minutes: float = 5,
+    final: bool = True,
+    seed_everything: int | None = 0,
+    config: dict[str, Any] | None = None,
+    **options: Any,
+) -> Run:
+    """Train with early stopping, test the best weights, and go on to weights that saw every row.
+
+    With a model that has been trained, it is a warm start. The model ends with the best weights.
+
+    Args:
+        name: The runs' folder, under `default_root_dir` or `runs`. By default such as fm_table.
+        ckpt_path: A checkpoint to resume. `last` is that of the newest run of this name.
+        patience: Stop after this many validations with no lower loss. None never stops.
+        save_minutes: How often a long epoch saves last.ckpt.
+        final: Whether to train final.ckpt.
+        seed_everything: The seed. None leaves the random state as it is.
+        config: What to save as config.yaml, in place of these arguments.
+        options: Those of Lightning's Trainer, such as `max_epochs`.
+    """
+    name = name or f"{type(model).__name__}_{type(data).__name__}".lower()
+    recipe = {"name": name, "patience": patience, "save_minutes": save_minutes, "final": final}
+    config = config or _config(model, data, options) | recipe | {"seed_everything": seed_everything}
+    runs = runs_folder(options.get("default_root_dir"), name)
+    path = find_checkpoint(ckpt_path, runs) if ckpt_path else _requeued(runs, config)
+    run = path and Run.holding(path)
+    if run and not config.get("warm_start"):
+        config = config | {
+            "warm_start": yaml.safe_load(run.config.read_text("utf-8")).get("warm_start")
+        }
+    if seed_everything is not None:
+        L.seed_everything(seed_everything, verbose=False)
+
+    # Before a folder is made, so that a mistake in the data leaves no empty run behind.
+    origin, first_step = deepcopy(model), 0
+    if path:
+        if (old := config.get("warm_start")) and old != str(path):
+            origin = type(model).load_from_checkpoint(old, **model.hparams)
+        model.restore(checkpoint := read_checkpoint(path))
+        first_step = checkpoint["global_step"]
+    start = model.prepare(data, resumed=bool(path))
+    report.say(report.describe(data, warm=start.kind == "warm"))
+    callbacks = early_stopping(data, options, patience)
+
+    if options.get("fast_dev_run") or options.get("enable_checkpointing") is False:
+        run = Run(runs)  # It saves nothing, so the last weights stand in for the best.
+        _train(
+            trainer := make_trainer(model, options, runs, callbacks), model, data, path, first_step
+        )
+        run.metrics, run.predictor = evaluate(trainer, model, data, "test"), Predictor(model)
+        report.say(report.results(model, data, "test", run.metrics))
+        return run
+
+    run = run or rank_zero_only(Run.create)(runs) or Run(runs)
+    saver = BestAndLast(run, monitor(data), save_minutes)
+    save_config = rank_zero_only(lambda *_: _begin(run, config, data))
+    callbacks += [saver, LambdaCallback(on_train_start=save_config)]
+    loggers = [] if options.get("logger") is False else [RunLogger(run, model, data, first_step)]
+    for_final = final_options(options)
+    with stopping_on_signals(run) as signals:
+        trainer = make_trainer(model, options, run.folder, [*callbacks, signals], loggers)
+        _train(trainer, model, data, path, first_step)
+    model.restore(read_checkpoint(run.best))
+    run.metrics = saver.best | _test(trainer, model, origin, data, options, saver)
+    if trainer.is_global_zero:
+        with replacing(run.folder / "metrics.json") as partial:
+            partial.write_text(json.dumps(dict(sorted(run.metrics.items())), indent=2) + "\n")
+        for logger in loggers:
+            logger.show_model(model, data, trainer.global_step)
+    if final:
+        fit_final(origin, model, data, for_final, run, save_minutes)
+        run.has_final = True
+    _job_marker(run, config).unlink(missing_ok=True)
+    report.say(report.whereabouts(run, saver.best_step))
+    return run
+
+
+def _train(
+    trainer: L.Trainer, model: Model, data: DataModule, path: Path | None, step: int
+) -> None:
+    if path:
+        report.say(f"Resuming {path} from step {step:,}.")
+    try:
+        trainer.fit(model, data, ckpt_path=path, weights_only=True)
+    except ValueError as error:
+        if isinstance(error, InputError) or "`val_check_interval`" not in str(error):
+            raise
+        raise InputError(f"`trainer.val_check_interval`:{error}") from None
+    if not trainer.global_step:
+        raise InputError("No step was taken. See `trainer.max_epochs` and `trainer.max_steps`.")
+    if trainer.global_step == step:
+        report.say("It had ended already. To go on, raise max_epochs or patience.")
+
+
+def _test(
+    trainer: L.Trainer,
+    model: Model,
+    origin: Model,
+    data: DataModule,
+    options: dict[str, Any],
+    saver: BestAndLast,
+) -> dict[str, float]:
+    """Test the model beside the one it started from, if that was trained, and show the result."""
+    old, metrics = {}, {f"chosen/{name}": value for name, value in model.chosen.items()}
+    if saver.monitor not in saver.best and not model.trains_on_validation:
+        metrics |= evaluate(trainer, model, data, "val")
+    if origin.trained:
+        unwatched = options | {"callbacks": None, "logger": None}
+        with warnings.catch_warnings(action="ignore"):  # The new model's are enough.
+            old = evaluate(make_trainer(model, unwatched, saver.run.folder), origin, data, "test")
+    if tested := evaluate(trainer, model, data, "test"):
+        report.say(report.results(model, data, "test", tested, old))
+    return metrics | tested | {f"old/{name}": value for name, value in old.items()}
+
+
+def _config(model: Model, data: DataModule, options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments as the command line takes them. A frame or a callback becomes null."""
+
+    def entry(instance: object, arguments: Any) -> dict[str, Any]:
+        kind = type(instance)
+        home = "fm_lightning" if kind.__module__.startswith("fm_lightning.") else kind.__module__
+        return {"class_path": f"{home}.{kind.__name__}", "init_args": dict(arguments)}
+
+    def plain(value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else getattr(value, "tolist", lambda: None)()
+
+    trainer = {name: v for name, v in options.items() if name not in ("callbacks", "plugins")}
+    config = {"model": entry(model, model.hparams), "data": entry(data, data.arguments)}
+    config |= {"trainer": trainer}
+    return json.loads(json.dumps(config | {"warm_start": model.loaded_from}, default=plain))
+
+
+def settled(config: dict[str, Any], data: DataModule) -> dict[str, Any]:
+    """The config with all that was inferred, so that it repeats the run from its start."""
+    arguments = config["data"].get("init_args", {}) | data.settled_options()
+    return config | {"data": config["data"] | {"init_args": arguments}, "ckpt_path": None}
+
+
+def _begin(run: Run, config: dict[str, Any], data: DataModule) -> None:
+    write_config(settled(config, data), run.config)
+    if "SLURM_JOB_ID" in os.environ:
+        _job_marker(run, config).touch()
+
+
+def _job_marker(run: Run, config: dict[str, Any]) -> Path:
+    """A file that marks a run, until it ends, as that of this SLURM job and these arguments."""
+    arguments = {name: value for name, value in config.items() if value is not None}
+    return run.folder / f".slurm-{digest(os.environ.get('SLURM_JOB_ID'), arguments)}"
+
+
+def _requeued(runs: Path, config: dict[str, Any]) -> Path | None:
+    """The last checkpoint of this job's own unfinished run."""
+    own = (run for run in Run.versions(runs).values() if _job_marker(run, config).exists())
+    return next((path for run in own if (path := run.checkpoint("last")).exists()), None)

@@ -1,0 +1,100 @@
+"""A run in TensorBoard: its curves, its settings, its pairs as a heat map and its vectors."""
+
+import shutil
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from fm_lightning.data.module import DataModule
+from fm_lightning.experiment.runs import Run
+from fm_lightning.features.records import Records
+from fm_lightning.inference.explaining import Explainer
+from fm_lightning.models.base import Model
+from fm_lightning.nn.tasks import TASKS
+from fm_lightning.training.plots import as_image
+
+EXPLAINED_ROWS = 1000
+MOST_FIELDS = 40
+MOST_VECTORS = 5000
+
+
+class RunLogger(TensorBoardLogger):
+    """It writes into the run's own folder. A resumed run replaces the steps that it repeats."""
+
+    def __init__(self, run: Run, model: Model, data: DataModule, first_step: int) -> None:
+        folder, purged = run.folder.absolute(), first_step + 1 if first_step else None
+        super().__init__(folder.parent, "", folder.name, purge_step=purged)
+        # TensorBoard shows the first five in alphabetical order, so the data's come last.
+        given = {k: v for k, v in (data.arguments | data.options).items() if not hasattr(v, "iloc")}
+        self.settings = {"model": type(model).__name__, "data": data.title}
+        self.settings |= {f"source/{name}": value for name, value in given.items()}
+        self.compared = [
+            f"{stage}/{k}" for stage in ("test", "val") for k in TASKS[data.task].titles
+        ]
+
+    @rank_zero_only
+    def log_hyperparams(self, params: Any, *_args: Any, **_kwargs: Any) -> None:
+        """Write the settings once, and with no placeholder point on the curves."""
+        from torch.utils.tensorboard.summary import hparams
+
+        if not self.hparams:
+            self.hparams = self.settings | dict(params)
+            plain = {
+                k: v if isinstance(v, int | float) else str(v) for k, v in self.hparams.items()
+            }
+            for summary in hparams(plain, dict.fromkeys(self.compared)):
+                self.experiment.file_writer.add_summary(summary)
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        super().log_metrics({k: v for k, v in metrics.items() if k != "epoch"}, step)
+
+    def show_model(self, model: Model, data: DataModule, step: int) -> None:
+        _draw_pairs(self.experiment, model, data.sample.select(model.encoder.columns, ""), step)
+        _project_vectors(self.experiment, model)
+        self.finalize("success")
+
+
+def _draw_pairs(writer: Any, model: Model, sample: Records, step: int) -> None:
+    from matplotlib.figure import Figure
+
+    explainer = Explainer(model)
+    some = sample.take(np.arange(0, len(sample), len(sample) // EXPLAINED_ROWS + 1))
+    deque(explainer.explain(some), maxlen=0)
+    spreads = explainer.importance()
+    names = [name for name in spreads if name in explainer.fields][:MOST_FIELDS]
+    grid = [
+        [spreads.get(f"{a} × {b}", spreads.get(f"{b} × {a}", np.nan)) for a in names] for b in names
+    ]
+    if np.isnan(grid).all():
+        return
+    side = 3.5 + 0.12 * len(names)
+    figure = Figure((side + 1, side), dpi=110, layout="constrained")
+    axes = figure.add_subplot()
+    figure.colorbar(axes.imshow(grid, vmin=0), label="standard deviation of the pair's term")
+    labels = [name[:24].replace("$", r"\$") for name in names]
+    axes.set_xticks(range(len(names)), labels, rotation=90, fontsize=8)
+    axes.set_yticks(range(len(names)), labels, fontsize=8)
+    writer.add_image("plots/pairs", as_image(figure), step, dataformats="HWC")
+
+
+def _project_vectors(writer: Any, model: Model) -> None:
+    """Give the projector the vectors of each field's commonest values."""
+    rows: list[int] = []
+    encoder, labels = model.encoder, []
+    most = MOST_VECTORS // len(encoder.fields) + 1
+    for (name, field), offset in zip(encoder.fields.items(), encoder.offsets, strict=True):
+        values = field.labels()[:most] if field.interacts else []
+        rows += range(offset + 1, offset + 1 + len(values))
+        labels += [
+            [" ".join(text.split()) or "(blank)" for text in (value, name)] for value in values
+        ]
+    if model.rank > 1 and rows:
+        shutil.rmtree(Path(writer.log_dir, "00000"), ignore_errors=True)  # Of before a resume.
+        vectors = model.table.gather(torch.tensor(rows))[1].detach().cpu()
+        writer.add_embedding(vectors, labels, metadata_header=["value", "field"], tag="vectors")

@@ -1,0 +1,109 @@
+"""What is predicted: each task has its loss, its score and its metrics."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torchmetrics import Metric
+
+from fm_lightning.batch import Batch
+from fm_lightning.nn.metrics import BinaryMetrics, RegressionMetrics
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """A model computes a raw output, and its output is offset + scale × raw output."""
+
+    offset: float = 0.0
+    scale: float = 1.0
+    constant: float = 0.0
+    """The best output that knows nothing of a row."""
+
+    name: ClassVar[str]
+    logistic: ClassVar[bool]
+    """Whether the output is a logit."""
+    metrics: ClassVar[type[Metric]]
+    titles: ClassVar[dict[str, str]]
+    """The metrics that a report compares, and what it calls them."""
+    watched: ClassVar[Sequence[str]]
+    """The metrics that a fit shows as it goes."""
+    monitor: ClassVar[str]
+    """The metric whose lowest value marks the best weights."""
+
+    @classmethod
+    @abstractmethod
+    def fitted(cls, mean: float, spread: float, negative_rate: float, old: Self | None) -> Self:
+        """The task for training labels with that mean and deviation, after any earlier one."""
+
+    @abstractmethod
+    def loss(self, raw: Tensor, batch: Batch) -> Tensor:
+        """The mean loss of a batch's raw outputs."""
+
+    @abstractmethod
+    def loss_from(self, metrics: dict[str, float]) -> float:
+        """The same loss, from the metrics of some rows."""
+
+    def as_logged(self) -> Self:
+        """The task on the training rows' own scale, without undoing any down-sampling."""
+        return self
+
+    def output(self, raw: Tensor) -> Tensor:
+        return self.offset + self.scale * (raw if self.logistic else raw.double())
+
+    def score(self, output: Tensor) -> Tensor:
+        return output.double().sigmoid() if self.logistic else output.double()
+
+    def targets(self, labels: Tensor) -> Tensor:
+        """What the raw outputs are fitted to."""
+        return labels if self.logistic else (labels - self.offset) / self.scale
+
+    @property
+    def raw_constant(self) -> float:
+        return (self.constant - self.offset) / self.scale
+
+
+class Binary(Task):
+    """Clicks. The offset undoes the down-sampling of non-clicks."""
+
+    name, logistic, metrics, monitor = "binary", True, BinaryMetrics, "bce"
+    titles: ClassVar = {"auroc": "AUROC", "bce": "log loss", "accuracy": "accuracy"}
+    watched = "train/loss", "train/auroc", "val/bce", "val/auroc"
+
+    @classmethod
+    def fitted(cls, mean: float, spread: float, negative_rate: float, old: Self | None) -> Self:
+        offset = math.log(negative_rate)
+        return cls(offset, 1.0, math.log(mean / (1 - mean)) + offset)
+
+    def loss(self, raw: Tensor, batch: Batch) -> Tensor:
+        return binary_cross_entropy_with_logits(raw, batch.labels, batch.shares(), reduction="sum")
+
+    def loss_from(self, metrics: dict[str, float]) -> float:
+        return metrics["bce"]
+
+    def as_logged(self) -> Self:
+        return replace(self, offset=0.0)
+
+
+class Regression(Task):
+    """Numbers. They are standardized for training, so that one learning rate suits them all."""
+
+    name, logistic, metrics, monitor = "regression", False, RegressionMetrics, "rmse"
+    titles: ClassVar = {"rmse": "RMSE", "mae": "MAE"}
+    watched = "train/loss", "train/rmse", "val/rmse", "val/mae"
+
+    @classmethod
+    def fitted(cls, mean: float, spread: float, negative_rate: float, old: Self | None) -> Self:
+        return replace(old, constant=mean) if old else cls(mean, spread, mean)
+
+    def loss(self, raw: Tensor, batch: Batch) -> Tensor:
+        return (batch.shares() * (raw - self.targets(batch.labels)).square()).sum() / 2
+
+    def loss_from(self, metrics: dict[str, float]) -> float:
+        return (metrics["rmse"] / self.scale) ** 2 / 2
+
+
+TASKS: dict[str, type[Task]] = {Binary.name: Binary, Regression.name: Regression}

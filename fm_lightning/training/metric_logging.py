@@ -1,0 +1,123 @@
+"""Gathering a model's metrics, and logging them against the number of optimizer steps."""
+
+import math
+
+import numpy as np
+import torch
+from lightning import LightningModule
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from fm_lightning.batch import Batch, Rows
+from fm_lightning.errors import DivergedError, InputError, warn
+from fm_lightning.nn.metrics import GroupAUROC
+from fm_lightning.nn.tasks import Task
+from fm_lightning.training.lightning_compat import log_at_global_step
+from fm_lightning.training.plots import draw_plots
+from fm_lightning.training.steppers import Step
+
+TEST_ONLY = ("normalized_entropy", "calibration")
+HANDFUL = 20
+DIVERGED = 1e3
+"""No model that is learning has a loss this high, on logits or on standardized numbers."""
+
+
+class MetricLogger(nn.Module):
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.task, self.grouped = task, GroupAUROC()
+        self.trained, self.held_out, self.guessed = (task.metrics() for _ in range(3))
+        self.constant: dict[str, float] = {}
+        """The metrics of a constant prediction, on the rows that were last evaluated."""
+        self._steps: list[Step] = []
+
+    def add_step(self, step: Step, alone: bool) -> None:
+        """Only note the step, since a metric's update costs as much. `alone` drops earlier ones."""
+        self._steps = [*([] if alone else self._steps), step._replace(loss=None)]
+
+    def log_training(self, model: LightningModule) -> None:
+        """Log the means since the last time. Clicks are on the log's own, down-sampled, scale."""
+        steps, self._steps = self._steps, []
+        raw, labels, weights, *_ = zip(*steps, strict=True)
+        outputs = self.task.as_logged().output(torch.cat(raw))
+        self.trained.update(
+            outputs, torch.cat(labels), weights[0] if weights[0] is None else torch.cat(weights)
+        )
+        metrics, _ = _finish(self.trained)
+        if not metrics:
+            return
+        metrics["loss"] = self.task.loss_from(metrics)
+        if penalties := [
+            each.penalty * len(each.raw) for each in steps if each.penalty is not None
+        ]:
+            penalty = torch.stack(penalties).sum() / len(outputs)
+            metrics["l2"] = model.trainer.strategy.reduce(penalty, reduce_op="mean").item()
+            metrics["loss"] += metrics["l2"]
+        _log(model, "train", metrics)
+
+    def add_held_out(self, outputs: Tensor, batch: Batch, in_full: bool) -> None:
+        """With `in_full`, also evaluate the constant and any groups."""
+        self.held_out.update(outputs, batch.labels, batch.weights)
+        if in_full:
+            constant = torch.full_like(outputs, self.task.constant)
+            self.guessed.update(constant, batch.labels, batch.weights)
+        if in_full and batch.groups is not None:
+            self.grouped.update(outputs, batch.labels, batch.weights, batch.groups)
+
+    def log_held_out(self, model: LightningModule, stage: str, rows: Rows) -> None:
+        metrics, histogram = _finish(self.held_out, keep_all=stage == "test")
+        trainer, name = model.trainer, {"val": "validation"}.get(stage, stage)
+        if trainer.sanity_checking:
+            return
+        if not metrics:
+            raise InputError(f"The {name} rows all have the weight 0.")
+        if self.grouped.update_called:
+            if math.isnan(auroc := self.grouped.compute().item()):
+                warn(f"No group's {name} rows have both classes.")
+            else:
+                metrics["group_auroc"] = auroc
+        _log(model, stage, metrics)
+        if self.task.logistic and "auroc" not in metrics:
+            warn(f"The {name} rows are all of one class: there is no AUROC.")
+        if self.guessed.update_called:
+            self.constant, _ = _finish(self.guessed)
+            self._warn_of_doubts(name, metrics[self.task.monitor], rows)
+        if stage == "test" and histogram is not None and trainer.is_global_zero:
+            for logger in model.loggers:
+                if isinstance(logger, TensorBoardLogger):
+                    draw_plots(logger.experiment, histogram.cpu(), model.global_step)
+
+    def _warn_of_doubts(self, name: str, loss: float, rows: Rows) -> None:
+        monitor, clicks = self.task.monitor, np.count_nonzero(np.asarray(rows.labels))
+        if round(loss, 4) > round(self.constant[monitor], 4):
+            warn(
+                f"The model is worse than a constant: its {self.task.titles[monitor]} on the "
+                f"{name} rows is {loss:.4f}, against {self.constant[monitor]:.4f}."
+            )
+        fewest, what = min((clicks, "click"), (len(rows) - clicks, "non-click"))
+        if fewest < HANDFUL and self.task.logistic:
+            plural = "s" * int(fewest != 1)
+            warn(
+                f"The {name} rows have only {fewest} {what}{plural}, so their "
+                "metrics are mostly chance."
+            )
+
+
+def _finish(metric: Metric, keep_all: bool = False) -> tuple[dict[str, float], Tensor | None]:
+    computed = metric.compute()
+    metric.reset()
+    histogram = computed.pop("histogram", None)
+    return {k: v.item() for k, v in computed.items() if keep_all or k not in TEST_ONLY}, histogram
+
+
+def _log(model: LightningModule, stage: str, metrics: dict[str, float]) -> None:
+    unpenalized = metrics.get("loss", 0) - metrics.get("l2", 0)
+    if not all(map(math.isfinite, metrics.values())) or unpenalized > DIVERGED:
+        raise DivergedError(f"the {stage} loss is huge, or not finite, at step {model.global_step}")
+    named = {f"{stage}/{name}": value for name, value in metrics.items()}
+    log_at_global_step(model.trainer)
+    # Lightning would pass a training metric on only at exact multiples of its interval.
+    model.log_dict(named, logger=False if stage == "train" else None, batch_size=1)
+    for logger in model.loggers if stage == "train" else ():
+        logger.log_metrics(named, model.global_step)

@@ -1,0 +1,163 @@
+"""A model apart from any Trainer: its Encoder, its weights, its output, and how it is stored."""
+
+import inspect
+import json
+from abc import ABC, abstractmethod
+from dataclasses import astuple
+from typing import Any, ClassVar, Literal, Self, get_args
+
+import torch
+from lightning import LightningModule
+from torch import Tensor
+
+from fm_lightning.backends import Backend, BackendName, choose_backend
+from fm_lightning.batch import Batch, Cursor
+from fm_lightning.data.module import DataModule
+from fm_lightning.data.provenance import Provenance
+from fm_lightning.errors import InputError, require, require_whole
+from fm_lightning.features.encoder import Encoder
+from fm_lightning.memory import memory_limit
+from fm_lightning.nn.table import EmbeddingTable, Lookup
+from fm_lightning.nn.tasks import TASKS, Binary, Task
+from fm_lightning.training import checkpoint as stored
+
+MOST_RANK = 512
+
+
+class Network(LightningModule, ABC):
+    """raw output = bias + Σ w_i x_i + an interaction.
+
+    It has no weights until it meets its data or a checkpoint. From then on it owns its Encoder,
+    and any DataModule encodes rows with that.
+    """
+
+    interaction: ClassVar[Literal["fm", "pairs", "other"]] = "other"
+    """What `interact` is: the plain FM's, pairs of fields with `pair_strengths`, or more."""
+    table: EmbeddingTable
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "interact" in vars(cls) and "interaction" not in vars(cls):
+            cls.interaction = "other"
+
+    def __init__(self, rank: int, backend: BackendName) -> None:
+        super().__init__()
+        require_whole(rank, "model.rank", 0, MOST_RANK)
+        require(backend in get_args(BackendName), "model.backend", backend, "auto, torch or numba")
+        self.rank, self.backend_name = int(rank), backend
+        self.encoder, self.provenance, self.cursor = Encoder({}), Provenance(), Cursor(seed=0)
+        self.task: Task = Binary()
+        self.chosen: dict[str, float] = {}
+        """The settings that were left to the model, as it chose them."""
+        self.optimizer_state: dict[int, dict[str, Tensor]] = {}
+        """That of the checkpoint or of the last fit, for a warm start."""
+        self.loaded_from: str | None = None
+
+    @abstractmethod
+    def interact(self, lookup: Lookup) -> Tensor:
+        """The part of the raw output beyond the linear one: (rows,)."""
+
+    def build_layers(self, fields: int) -> None:
+        """Make any dense layers, given how many fields have vectors."""
+
+    def pair_strengths(self, fields: int) -> Tensor:
+        """How much each pair of fields counts. The diagonal is for the pairs within a list."""
+        return torch.ones(fields, fields)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Each row's logit on the true scale or, for regression, its prediction."""
+        lookup = self.table(batch)
+        return self.task.output(lookup.linear + self.interact(lookup))
+
+    @property
+    def trained(self) -> bool:
+        return bool(self.provenance.fingerprints)
+
+    @property
+    def backend(self) -> Backend:
+        return choose_backend(self.backend_name)
+
+    def build(self, encoder: Encoder) -> None:
+        """Make new weights for the encoder's features."""
+        paired, plain = len(encoder.fields) - encoder.linear_only, self.interaction == "fm"
+        if not (plain or (paired and self.rank)):
+            name = type(self).__name__
+            raise InputError(f"{name} needs a rank above 0, and a field with vectors.")
+        refuse_if_too_large(encoder.size, self.rank)
+        self.encoder = encoder
+        self.table = self.backend.table(encoder.sizes, self.rank, encoder.linear_only, not plain)
+        self.build_layers(paired)
+
+    def meet(self, data: DataModule) -> None:
+        """Tell the data what the model remembers of its earlier data, and check that it fits."""
+        data.follow(self.provenance, self.encoder)
+        if self.trained and data.task != self.task.name:
+            raise InputError(f"The model was not trained for `data.task` {data.task}.")
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # NumPy's numbers would not load as data.
+        settings = json.dumps(self.hparams, default=lambda each: each.tolist())
+        checkpoint["hyper_parameters"] = json.loads(settings)
+        checkpoint[stored.KEY] = {
+            "format": stored.FORMAT,
+            "model": type(self).__name__,
+            "encoder": self.encoder.state,
+            "task": [self.task.name, *astuple(self.task)],
+            "chosen": self.chosen,
+            "provenance": self.provenance.state(),
+            "cursor": [self.cursor.seed, self.cursor.epoch, self.cursor.row],
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        ours = stored.our_entry(checkpoint)
+        with stored.damage_reported("The checkpoint"):
+            encoder = Encoder.from_state(ours["encoder"])
+            with torch.device("meta"):  # No size in the file is believed before it is checked.
+                outline = type(self)(**self.hparams)
+                outline.build(encoder)
+            stored.refuse_misfit(checkpoint, outline)
+            self.task = TASKS[ours["task"][0]](*map(float, ours["task"][1:]))
+            self.chosen, self.provenance = dict(ours["chosen"]), Provenance.of(ours["provenance"])
+            self.cursor.seed, self.cursor.epoch, self.cursor.row = map(int, ours["cursor"])
+            self.optimizer_state = checkpoint.get("optimizer_states", [{"state": {}}])[0]["state"]
+        self.build(encoder)
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        """Take a checkpoint's weights, and leave the random state alone."""
+        with torch.random.fork_rng([]), stored.damage_reported("The checkpoint"):
+            Network.on_load_checkpoint(self, checkpoint)
+            self.load_state_dict(checkpoint["state_dict"])
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *_: Any, **changes: Any) -> Self:
+        """Load on the CPU, as the checkpoint's own class. Nothing that the file names is imported.
+
+        Args:
+            changes: Arguments to give the model in place of the stored ones, if it takes them.
+        """
+        checkpoint = stored.read_checkpoint(checkpoint_path)
+        name = checkpoint[stored.KEY]["model"]
+        if not (kind := stored.subclasses(cls).get(name)):
+            raise InputError(
+                f"{checkpoint_path} holds a {name}, which is not a known {cls.__name__}. If it is "
+                "your own class, import it in Python, and use Predictor.load."
+            )
+        changes = {k: v for k, v in changes.items() if k in inspect.signature(kind).parameters}
+        with stored.damage_reported(checkpoint_path):
+            model = kind(**checkpoint["hyper_parameters"] | changes)
+        model.restore(checkpoint)
+        model.loaded_from = str(checkpoint_path)
+        return model
+
+
+def refuse_if_too_large(features: int, rank: int) -> None:
+    """Raise before anything is allocated. Adagrad doubles the table; counting adds 32 bytes."""
+    needed, memory = features * (8 * (rank + 1) + 32), memory_limit()
+    if needed > memory:
+        raise InputError(
+            f"A table of {features:,} features at rank {rank} needs {needed / 1e9:,.1f} GB, and "
+            f"this machine has {memory / 1e9:,.1f} for this process. Hash the largest fields into "
+            "fewer `buckets`, raise their `min_count`, or lower `model.rank`."
+        )

@@ -1,0 +1,98 @@
+"""The ways to take training steps. One `training_step` of Lightning is one call of a stepper."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fm_lightning.batch import Batch
+from fm_lightning.bayes.sampler import Sampler
+from fm_lightning.nn.table import EmbeddingTable, Lookup
+from fm_lightning.nn.tasks import Task
+
+
+class Step(NamedTuple):
+    """What one call of a stepper did."""
+
+    raw: Tensor
+    labels: Tensor
+    weights: Tensor | None
+    penalty: Tensor | None = None
+    loss: Tensor | None = None
+    """Lightning calls `backward` on it, and then steps the optimizer."""
+    steps: int = 1
+
+
+class Stepper(ABC):
+    finished = False
+    """Whether it has nothing more to do, however many epochs are left."""
+
+    @abstractmethod
+    def step(self, batch: Batch) -> Step: ...
+
+    def update_table(self) -> None:  # noqa: B027
+        """Write what has been learned to the table, if the steps themselves do not."""
+
+    def state(self) -> dict[str, Any]:
+        """What a resumed run needs besides the weights and the optimizer's state."""
+        return {}
+
+
+@dataclass
+class AutogradStepper(Stepper):
+    """It computes the loss of one batch, and leaves the rest to autograd and the optimizer."""
+
+    table: EmbeddingTable
+    task: Task
+    interact: Callable[[Lookup], Tensor]
+
+    def step(self, batch: Batch) -> Step:
+        lookup = self.table(batch)
+        raw = lookup.linear + self.interact(lookup)
+        loss = (self.task.loss(raw, batch) + lookup.penalty) * batch.fullness
+        return Step(raw.detach(), batch.labels, batch.weights, lookup.penalty.detach(), loss)
+
+
+@dataclass
+class FusedStepper(Stepper):
+    """A kernel takes a plain FM's whole step on each `batch_size` rows, with no autograd."""
+
+    table: EmbeddingTable
+    task: Task
+    batch_size: int
+    adagrad: Callable[[], tuple[Sequence[Tensor], float]]
+    """It gives the summed squares and the learning rate."""
+    gives_loss: bool = False
+    """Whether callbacks are to get each step's loss, which takes time to compute."""
+
+    def step(self, batch: Batch) -> Step:
+        raw, penalty = self.table.train_fm(batch, self.task, self.batch_size, *self.adagrad())
+        loss = (self.task.loss(raw, batch) + penalty).requires_grad_() if self.gives_loss else None
+        steps = -(-len(raw) // self.batch_size)
+        return Step(raw, batch.labels, batch.weights, penalty, loss, steps)
+
+
+@dataclass
+class GibbsStepper(Stepper):
+    """Each step is one sweep over all rows. The samples before `burn_in` are dropped."""
+
+    table: EmbeddingTable
+    sampler: Sampler
+    sweeps: int
+    burn_in: int
+
+    @property
+    def finished(self) -> bool:  # type: ignore[override]
+        return self.sampler.sweeps >= self.sweeps
+
+    def step(self, batch: object = None) -> Step:
+        raw = self.sampler.sweep(forget=self.sampler.sweeps == self.burn_in)
+        return Step(raw, *self.sampler.labels_and_weights)
+
+    def update_table(self) -> None:
+        self.sampler.fold_into(self.table)
+
+    def state(self) -> dict[str, Any]:
+        return self.sampler.state()

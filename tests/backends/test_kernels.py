@@ -1,0 +1,158 @@
+"""The kernels, stepped side by side with the PyTorch definition."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from samples import assert_same
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from fm_lightning.backends.numba.mlp import KernelMLP
+from fm_lightning.backends.numba.table import KernelTable
+from fm_lightning.batch import Ragged, Rows
+from fm_lightning.nn.mlp import MLP
+from fm_lightning.nn.optimizer import AdagradAdam
+from fm_lightning.nn.table import EmbeddingTable
+from fm_lightning.nn.tasks import Binary
+
+SIZES = [2, 3, 50, 7]
+BATCH, COUNT = 16, 3 * 16 + 1  # The last batch has one row.
+
+
+def make_rows(rich, count=COUNT):
+    """Few features, so that ids repeat. Rich rows have values, a list and weights."""
+    torch.manual_seed(1)
+    starts = [0, 2, 5, 55]
+    columns = [
+        start + torch.randint(size, (count,)) for start, size in zip(starts, SIZES, strict=True)
+    ]
+    indices, labels = torch.stack(columns, 1).int(), torch.randint(2, (count,)).float()
+    if not rich:
+        return Rows(indices, None, [], labels)
+    lengths = torch.randint(1, 5, (count,))
+    items = torch.randint(55, 62, (int(lengths.sum()),), dtype=torch.int32)
+    lists = [Ragged(items, lengths.cumsum(0) - lengths, lengths, lengths**-0.5)]
+    values = torch.randn(count, 3) * (torch.rand(count, 3) > 0.1)
+    return Rows(indices[:, :3], values, lists, labels, torch.rand(count) + 0.1)
+
+
+def make_table(kind, rows, rank, **options):
+    torch.manual_seed(2)
+    table = kind(SIZES, rank, **options)
+    with torch.no_grad():
+        table.factors *= 30
+        table.linear.normal_(std=0.3)
+    table.set_penalties(0.02, 0.05, rows.frequencies(sum(SIZES)))
+    return table, AdagradAdam(table, 0.1, [], 1e-3)
+
+
+def step_through(table, optimizer, rows):
+    """Every output of the lookup enters the loss. Return the logits and the penalties."""
+    logits, penalties = [], []
+    for some in torch.arange(len(rows)).split(BATCH):
+        batch = rows.take(some).as_batch()
+        lookup = table(batch)
+        deep = (lookup.fields.sin().sum(2) * torch.arange(1, 1 + lookup.fields.shape[1])).sum(1)
+        logits.append(lookup.linear + lookup.pairs + deep / 4)
+        penalties.append(lookup.penalty.expand(len(some)))
+        loss = binary_cross_entropy_with_logits(
+            logits[-1], batch.labels, batch.shares(), reduction="sum"
+        )
+        ((loss + lookup.penalty) * len(some) / BATCH).backward()
+        optimizer.step()
+    return torch.cat(logits).detach(), torch.cat(penalties).mean().detach()
+
+
+def state(table, optimizer):
+    return table.state_dict(), optimizer.adagrad()[0]
+
+
+@pytest.mark.parametrize(
+    ("rank", "rich", "with_fields"),
+    [(16, False, False), (16, True, True), (0, True, False), (5, True, True), (70, False, True)],
+)
+def test_lookup_and_update_match_pytorch(rank, rich, with_fields):
+    rows, results = make_rows(rich), []
+    for kind in (EmbeddingTable, KernelTable):
+        pair = make_table(kind, rows, rank, linear_only=int(rich), with_fields=with_fields)
+        results.append((step_through(*pair, rows), state(*pair)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(("rank", "rich"), [(16, False), (16, True), (0, True)])
+def test_many_fm_steps_in_one_call_match_pytorch(rank, rich):
+    rows = make_rows(rich)
+    pair = make_table(EmbeddingTable, rows, rank, linear_only=int(rich))
+    expected = step_through(*pair, rows), state(*pair)
+    table, optimizer = make_table(KernelTable, rows, rank, linear_only=int(rich))
+    outputs = table.train_fm(rows.as_batch(), Binary(), BATCH, *optimizer.adagrad())
+    torch.testing.assert_close((outputs, state(table, optimizer)), expected, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("kind", [EmbeddingTable, KernelTable])
+def test_two_lookups_before_one_step_give_the_gradient_of_their_sum(kind):
+    rows, results = make_rows(rich=True, count=BATCH), []
+    for pieces, table_kind in ((2, kind), (1, EmbeddingTable)):
+        table, optimizer = make_table(table_kind, rows, 16, linear_only=1, with_fields=True)
+        for _ in range(2):  # The first step of Adagrad would show only the gradient's sign.
+            batches = [rows.take(some).as_batch() for some in torch.arange(BATCH).chunk(pieces)]
+            loss = 0
+            for batch, lookup in [(each, table(each)) for each in batches]:
+                outputs = lookup.linear + lookup.pairs + lookup.fields.sin().sum((1, 2))
+                loss += outputs.square().sum() + lookup.penalty * batch.weights.sum()
+            loss.backward()
+            optimizer.step()
+        results.append(state(table, optimizer))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def through_mlp(kind, rows, inputs, hidden, dropout):
+    """The outputs, and the gradients of the inputs and of every parameter."""
+    torch.manual_seed(3)
+    mlp, vectors = kind(inputs, hidden, dropout), torch.randn(rows, inputs, 1, requires_grad=True)
+    outputs = mlp(vectors)
+    return outputs, torch.autograd.grad(outputs.sin().sum(), [vectors, *mlp.parameters()])
+
+
+@pytest.mark.parametrize(
+    "shape", [(256, 256, [256], 0), (301, 333, [257, 300, 8], 0.5), (777, 624, [400, 320], 0.1)]
+)
+def test_wide_layers_match_pytorch(shape, monkeypatch):
+    monkeypatch.setattr("fm_lightning.backends.numba.mlp.PAYS", True)
+    torch.testing.assert_close(
+        through_mlp(KernelMLP, *shape), through_mlp(MLP, *shape), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_the_weights_do_not_depend_on_the_number_of_threads():
+    rows, results, usual = make_rows(rich=True, count=2000), [], torch.get_num_threads()
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            table, optimizer = make_table(KernelTable, rows, 16)
+            table.train_fm(rows.as_batch(), Binary(), 300, *optimizer.adagrad())
+            results.append(state(table, optimizer))
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(usual)
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("kind", [EmbeddingTable, KernelTable])
+def test_a_step_leaves_untouched_rows_alone_even_with_l2(kind):
+    rows = make_rows(rich=False)
+    table, optimizer = make_table(kind, rows, 16)
+    before = table.factors.detach().clone()
+    step_through(table, optimizer, rows.take(torch.arange(3)))
+    changed = (table.factors != before).any(1).nonzero()[:, 0]
+    assert changed.tolist() == rows.indices[:3].unique().tolist()
+
+
+@settings(max_examples=20, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(count=st.integers(1, 70), rich=st.booleans())
+def test_parity_for_any_number_of_rows(count, rich):
+    rows, results = make_rows(rich, count), []
+    for kind in (EmbeddingTable, KernelTable):
+        pair = make_table(kind, rows, 16, linear_only=int(rich), with_fields=rich)
+        results.append((step_through(*pair, rows), state(*pair)))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
