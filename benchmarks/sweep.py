@@ -130,7 +130,7 @@ def judge(shape):
                 results.append(result._replace(error=error))
                 continue
             predictor = Predictor.load(f"runs/{model}/version_0/checkpoints/best.ckpt")
-            scores, constant = predictor.predict(fresh), expit(predictor.model.constant)
+            scores, constant = predictor.predict(fresh), expit(predictor.model.task.constant)
             figures = loss(scores) / loss(constant), scores.mean() / table.y.mean()
             results.append(result._replace(loss=figures[0], calibration=figures[1]))
     return results

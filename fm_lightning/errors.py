@@ -13,8 +13,9 @@ OPTION = re.compile(r"`(model|data|trainer|command)\.(\w+)`")
 
 
 class Message(Exception):  # noqa: N818
-    def __str__(self) -> str:
-        return printable(OPTION.sub(r"`\2`", super().__str__()))
+    def __init__(self, text: str) -> None:
+        super().__init__(printable(OPTION.sub(r"`\2`", text)))
+        self.with_options = printable(text)
 
 
 class InputError(Message, ValueError):
@@ -26,8 +27,7 @@ class InputWarning(Message, UserWarning):
 
 
 class DivergedError(InputError):
-    def __init__(self, symptom: str) -> None:
-        super().__init__(f"Training diverged: {symptom}. Lower `model.learning_rate`.")
+    """The loss has run away."""
 
 
 def warn(message: str) -> None:

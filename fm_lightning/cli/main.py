@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from fm_lightning import __version__
-from fm_lightning.errors import OPTION, InputError, Message, printable, suggest
+from fm_lightning.errors import OPTION, InputError, printable, suggest
 
 COMMANDS = {
     "fit": ("training", "Train a model, test its best weights, and train the final ones."),
@@ -52,11 +52,8 @@ def main(args: Sequence[str] | None = None) -> None:
 
 def _with_flags(message: object) -> str:
     """The message with its options spelt as they are typed."""
-    if not isinstance(message, Message):
-        return printable(str(message))
-    return printable(
-        OPTION.sub(lambda it: f"--{it[1]}.{it[2]}".replace("command.", ""), message.args[0])
-    )
+    text = getattr(message, "with_options", printable(str(message)))
+    return OPTION.sub(lambda it: f"--{it[1]}.{it[2]}".replace("command.", ""), text)
 
 
 @contextmanager

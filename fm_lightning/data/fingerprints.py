@@ -109,7 +109,7 @@ class Fingerprint(NamedTuple):
     def find(self, data: HashedRows) -> np.ndarray:
         """For each row, whether it may have trained."""
         found = np.zeros(len(data), bool)
-        for at in np.flatnonzero(np.isin(data.file_sums, self.files)):
+        for at in np.flatnonzero(np.isin(data.file_sums, self.files, kind="sort")):
             found[data.files[at][1]] = True
         if len(data) >= self.width:
             self._mark_stretches(data, found)
@@ -135,11 +135,11 @@ class Fingerprint(NamedTuple):
     def _recurs(self, data: HashedRows, among: np.ndarray) -> bool:
         """Whether rows are there in another order: more than by chance, and with their labels."""
         features, rows = self.sample
-        met = np.flatnonzero(among & np.isin(data.features, features))
+        met = np.flatnonzero(among & np.isin(data.features, features, kind="sort"))
         twins = len(rows) - len(np.unique(rows))
         by_chance = (1 + 2 * twins) * max(1, len(data) / self.end)
         many = len(np.unique(data.rows[met])) >= max(EVIDENCE, 5 * by_chance)
-        return bool(many and np.isin(data.rows[met], rows).mean() >= 0.98)
+        return bool(many and np.isin(data.rows[met], rows, kind="sort").mean() >= 0.98)
 
     def state(self) -> list[Any]:
         return [torch.tensor(v.view(np.int64)) if isinstance(v, np.ndarray) else v for v in self]

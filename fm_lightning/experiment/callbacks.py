@@ -29,7 +29,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
         if not all(each.isfinite().all() for each in checkpoint["state_dict"].values()):
-            raise DivergedError("a weight is not finite")
+            raise DivergedError("Training diverged to infinity. Lower `model.learning_rate`.")
         for stale in Path(path).parent.glob(".*.partial.*"):  # Left by a run that was killed.
             stale.unlink(missing_ok=True)
         with replacing(Path(path)) as partial, partial.open("wb") as file:

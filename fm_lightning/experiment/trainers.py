@@ -46,8 +46,8 @@ def make_trainer(
     given["plugins"] = [*listed(given.get("plugins")), AtomicCheckpointIO()]
     for stale in folder.glob("hpc_ckpt_*.ckpt"):  # Under SLURM, Lightning would load it unasked.
         stale.unlink(missing_ok=True)
-    for name in ("pytorch", "fabric"):  # Leave out which devices there are, and the tips.
-        logging.getLogger(f"lightning.{name}.utilities").setLevel(logging.WARNING)
+    for name in ("utilities", "trainer", "accelerators"):  # Leave out Lightning's notes and tips.
+        logging.getLogger(f"lightning.pytorch.{name}").setLevel(logging.WARNING)
     try:
         return Trainer(**given)
     except ValueError as error:

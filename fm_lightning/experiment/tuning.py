@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -85,7 +86,7 @@ def tune(
             f"{done + 1:5}{'pruned' if watcher.pruned else f'{watcher.lowest:.4f}':>10}  {listed}"
         )
     if not study.get_trials(False, [TrialState.COMPLETE]):
-        raise DivergedError("every trial did")
+        raise InputError("Every trial diverged. Lower `model.learning_rate`.")
     print(f"\nBest {monitor(data)}: {study.best_value:.4f}.")
     return study.best_trial.user_attrs["settings"]
 
@@ -95,6 +96,7 @@ def _open_study(path: Path, name: str) -> Any:
     from optuna.storages import journal
 
     optuna.logging.set_verbosity(logging.ERROR)
+    warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
     path.parent.mkdir(parents=True, exist_ok=True)
     # The default lock is a symbolic link, which Windows lets few users make.
     backend = journal.JournalFileBackend(str(path), journal.JournalFileOpenLock(str(path)))

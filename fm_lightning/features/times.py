@@ -1,5 +1,6 @@
 """Times however a file spells them, and the fields for their parts. All are in UTC."""
 
+import contextlib
 import re
 import warnings
 from dataclasses import dataclass, replace
@@ -123,6 +124,10 @@ def _guess(time: str, day_first: bool) -> str | None:
 def _read(text: pa.Array, date_format: str) -> Reading:
     import pandas as pd
 
+    if date_format == "ISO8601":
+        with contextlib.suppress(pa.ArrowInvalid):  # It is faster, and pandas 2 ends in 2262.
+            micros, failed = doubles_of(text.cast(pa.timestamp("us")).cast(pa.int64()))
+            return micros / 1e6, failed
     cells, seconds = text.to_pandas(), np.full(len(text), np.nan)
     # Read together, pandas 2 would give a time with no offset that of the one before it.
     offset = pc.match_substring_regex(text, OFFSET).fill_null(False).to_numpy(zero_copy_only=False)

@@ -25,7 +25,7 @@ class DCNv2(GradientModel):
         cross_layers: Each one raises the degree of the interactions by one.
         hidden: The widths of the MLP's layers.
         dropout: The share of each layer's outputs that training drops.
-        dense_learning_rate: Adam's rate, for the dense layers.
+        dense_learning_rate: Adam's, for the dense layers. By default 0.001, or less as in DeepFM.
         backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
@@ -42,7 +42,7 @@ class DCNv2(GradientModel):
         cross_layers: int = 2,
         hidden: Sequence[int] = (64, 64),
         dropout: float = 0.0,
-        dense_learning_rate: float = 1e-3,
+        dense_learning_rate: float | None = None,
         backend: BackendName = "auto",
     ) -> None:
         super().__init__(rank, learning_rate, l2_linear, l2_factors, backend, dense_learning_rate)

@@ -21,7 +21,7 @@ class DeepFM(GradientModel):
         l2_factors: The penalty on Σ ‖v_i‖², over all features. Chosen likewise.
         hidden: The widths of the MLP's layers.
         dropout: The share of each layer's outputs that training drops.
-        dense_learning_rate: Adam's rate, for the MLP.
+        dense_learning_rate: Adam's rate, for the MLP. By default 0.001, or less with few clicks.
         backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
@@ -35,7 +35,7 @@ class DeepFM(GradientModel):
         l2_factors: float | None = None,
         hidden: Sequence[int] = (64, 64),
         dropout: float = 0.0,
-        dense_learning_rate: float = 1e-3,
+        dense_learning_rate: float | None = None,
         backend: BackendName = "auto",
     ) -> None:
         super().__init__(rank, learning_rate, l2_linear, l2_factors, backend, dense_learning_rate)

@@ -11,7 +11,7 @@ from fm_lightning.models.base import Model, Space
 from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.training import distributed
 from fm_lightning.training import lightning_compat as compat
-from fm_lightning.training.search import choose_settings
+from fm_lightning.training.search import cautious_dense_rate, choose_settings, has_few_clicks
 from fm_lightning.training.start import Start
 from fm_lightning.training.steppers import AutogradStepper, FusedStepper, Stepper
 
@@ -27,6 +27,7 @@ class GradientModel(Model):
         "l2_linear": (1e-7, 1e-2),
         "l2_factors": (1e-6, 1e-1),
     }
+    usual_dense_rate: ClassVar[float] = 1e-3
     _ddp_params_and_buffers_to_ignore = distributed.NOT_FOR_DDP
 
     def __init__(
@@ -36,17 +37,15 @@ class GradientModel(Model):
         l2_linear: float | None,
         l2_factors: float | None,
         backend: BackendName,
-        dense_learning_rate: float = 1e-3,
+        dense_learning_rate: float | None = None,
     ) -> None:
         super().__init__(rank, backend)
         given = {"learning_rate": learning_rate, "l2_linear": l2_linear, "l2_factors": l2_factors}
+        given["dense_learning_rate"] = dense_learning_rate
         self.given = {name: float(value) for name, value in given.items() if value is not None}
-        for name, value in (self.given | {"dense_learning_rate": dense_learning_rate}).items():
-            if name.startswith("l2"):
-                require(0 <= value < math.inf, f"model.{name}", value, "0 or more")
-            else:
-                require(0 < value < math.inf, f"model.{name}", value, "positive")
-        self.dense_learning_rate = float(dense_learning_rate)
+        for name, value in self.given.items():
+            allowed = 0 < value < math.inf or (value == 0 and name.startswith("l2"))
+            require(allowed, f"model.{name}", value, "0 or more" if "l2" in name else "positive")
 
     @property
     def _fuses_steps(self) -> bool:
@@ -58,14 +57,20 @@ class GradientModel(Model):
         return 1
 
     def configure_optimizers(self) -> AdagradAdam:
-        """The table's rate is set when training starts, once it has been chosen."""
+        """The rates are set when training starts, once they have been chosen."""
         dense = [each for name, each in self.named_parameters() if not name.startswith("table.")]
-        return AdagradAdam(self.table, 0.0, dense, self.dense_learning_rate)
+        return AdagradAdam(self.table, 0.0, dense, 0.0)
 
     def make_stepper(self, start: Start, state: dict[str, Any]) -> Stepper:
         table, batch_size = self.table, start.data.batch_size
         optimizer: Any = self.trainer.optimizers[0]
-        if found := choose_settings(start, self.rank, batch_size, self.chosen | self.given):
+        found = choose_settings(start, self.rank, batch_size, self.chosen | self.given)
+        open_rate = (
+            "dense_learning_rate" not in self.chosen | self.given and self.interaction != "fm"
+        )
+        if open_rate and start.kind == "fresh" and start.data.holds_out and has_few_clicks(start):
+            found["dense_learning_rate"] = cautious_dense_rate(start, self.usual_dense_rate)
+        if found:
             self.chosen = self.trainer.strategy.broadcast(self.chosen | found)
             self.print(f"\nChosen: {', '.join(f'{k} {v:g}' for k, v in found.items())}.")
         self.chosen = {name: value for name, value in self.chosen.items() if name not in self.given}
@@ -88,8 +93,8 @@ class GradientModel(Model):
     def on_train_start(self) -> None:
         """Set the rates only now, since a restored optimizer has those of its checkpoint."""
         table, dense = self.trainer.optimizers[0].param_groups
-        table["lr"] = (self.chosen | self.given)["learning_rate"]
-        dense["lr"] = self.dense_learning_rate
+        settings = {"dense_learning_rate": self.usual_dense_rate} | self.chosen | self.given
+        table["lr"], dense["lr"] = settings["learning_rate"], settings["dense_learning_rate"]
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         if self.trainer.world_size > 1:

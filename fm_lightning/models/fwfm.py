@@ -16,11 +16,11 @@ class FwFM(GradientModel):
         learning_rate: Adagrad's rate, for the table. By default it is chosen on validation rows.
         l2_linear: The penalty on Σ w_i², over all features. Chosen likewise.
         l2_factors: The penalty on Σ ‖v_i‖², over all features. Chosen likewise.
-        dense_learning_rate: Adam's rate, for the pairs' strengths.
+        dense_learning_rate: Adam's, for the strengths. By default 0.003, or less with few clicks.
         backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
-    interaction = "pairs"
+    interaction, usual_dense_rate = "pairs", 3e-3
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class FwFM(GradientModel):
         learning_rate: float | None = None,
         l2_linear: float | None = None,
         l2_factors: float | None = None,
-        dense_learning_rate: float = 3e-3,
+        dense_learning_rate: float | None = None,
         backend: BackendName = "auto",
     ) -> None:
         super().__init__(rank, learning_rate, l2_linear, l2_factors, backend, dense_learning_rate)

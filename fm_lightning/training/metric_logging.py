@@ -114,7 +114,8 @@ def _finish(metric: Metric, keep_all: bool = False) -> tuple[dict[str, float], T
 def _log(model: LightningModule, stage: str, metrics: dict[str, float]) -> None:
     unpenalized = metrics.get("loss", 0) - metrics.get("l2", 0)
     if not all(map(math.isfinite, metrics.values())) or unpenalized > DIVERGED:
-        raise DivergedError(f"the {stage} loss is huge, or not finite, at step {model.global_step}")
+        where = f"in the {stage} loss, at step {model.global_step}"
+        raise DivergedError(f"Training diverged {where}. Lower `model.learning_rate`.")
     named = {f"{stage}/{name}": value for name, value in metrics.items()}
     log_at_global_step(model.trainer)
     # Lightning would pass a training metric on only at exact multiples of its interval.

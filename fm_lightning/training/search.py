@@ -31,7 +31,7 @@ def choose_settings(
 ) -> Settings:
     """Choose the settings that are not given. They are the same on any machine, backend or seed."""
     rows, slots = len(start.encoded.splits[TRAIN]), max(2.0, start.encoded.frequencies.sum().item())
-    guess = first_guess(start) | given
+    guess = {name: given.get(name, value) for name, value in first_guess(start).items()}
     if not (free := [name for name in guess if name not in given]):
         return {}
     search = _cautious_search if has_few_clicks(start) else _coordinate_search
@@ -105,6 +105,11 @@ def _cautious_search(trials: Trials, guess: Settings, free: list[str], budget: f
             v for v, loss in zip(ladder, tried, strict=False) if loss <= min(tried) + MARGIN
         )
     return best
+
+
+def cautious_dense_rate(start: Start, usual: float) -> float:
+    """A rate in proportion to the clicks. At the usual one, dense layers learn few by heart."""
+    return _rounded(usual * min(1, start.encoded.evidence(TRAIN, start.task.logistic) / 2000))
 
 
 def first_guess(start: Start) -> Settings:

@@ -181,7 +181,10 @@ def test_tune_keeps_validation_rows_out_of_a_bayesian_model(cli, movielens_root)
 
 @pytest.mark.parametrize(("command", "module"), [("tune", "optuna"), ("export", "onnx")])
 def test_a_missing_extra_prints_its_install_command(refusal, monkeypatch, command, module):
-    monkeypatch.setitem(sys.modules, module, None)
+    for name in [module, *(each for each in sys.modules if each.startswith(f"{module}."))]:
+        monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.delitem(sys.modules, "fm_lightning.inference.exporting", raising=False)
     options = ["--ckpt_path", CONFIGS.parent / "tests/checkpoints/FM.ckpt", "--output", "a.onnx"]
+    if command == "tune":
+        options = ["--config", CONFIGS / "fm.yaml"]
     assert f"pip install '.[{command}]'" in refusal(command, *options)

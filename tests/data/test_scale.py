@@ -173,14 +173,25 @@ class TestTwoProcesses:
         return weights, json.loads((folder / "metrics.json").read_text())
 
     def test_give_the_weights_and_metrics_of_one_and_resume_exactly(self, cli, fit):
-        cli(*fit, "--model", "FM", "--name", "one")
-        self.launch(*fit, "--model", "FM", "--name", "two")
+        cli(*fit, "--model", "FM", "--model.l2_factors=0.01", "--name", "one")
+        self.launch(*fit, "--model", "FM", "--model.l2_factors=0.01", "--name", "two")
         torch.testing.assert_close(self.result("two"), self.result("one"), rtol=0, atol=1e-4)
-        self.launch(*fit, "--model", "FM", "--name", "broken", "--trainer.max_steps", "6")
+        self.launch(
+            *fit,
+            "--model",
+            "FM",
+            "--model.l2_factors=0.01",
+            "--name",
+            "broken",
+            "--trainer.max_steps",
+            "6",
+        )
         self.launch(*fit, "--name", "broken", "--ckpt_path", "last", torchrun=True)
         assert_same(self.result("broken")[0], self.result("two")[0])
 
     def test_train_an_mlp_too_under_torchrun(self, cli, fit):
-        cli(*fit, "--model", "DeepFM", "--name", "one")
-        self.launch(*fit, "--model", "DeepFM", "--name", "two", torchrun=True)
+        cli(*fit, "--model", "DeepFM", "--model.l2_factors=0.01", "--name", "one")
+        self.launch(
+            *fit, "--model", "DeepFM", "--model.l2_factors=0.01", "--name", "two", torchrun=True
+        )
         torch.testing.assert_close(self.result("two"), self.result("one"), rtol=0, atol=5e-4)

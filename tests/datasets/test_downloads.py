@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 
 from fm_lightning import Criteo, InputError, MovieLens
-from fm_lightning.data import criteo, downloads
+from fm_lightning.datasets import criteo, downloads
 from fm_lightning.datasets.movielens import sources
 from fm_lightning.datasets.movielens.layouts import VARIANTS
 

@@ -216,11 +216,14 @@ def test_a_warm_start_keeps_old_scores_until_its_first_step_and_takes_in_new_ids
     assert after["price"].edges == before["price"].edges
 
 
-def test_a_warm_start_on_a_grown_log_is_refused_unless_only_new_rows_are_held_out():
+def test_a_warm_start_on_a_grown_log_holds_out_only_new_rows():
     old, grown = trained(FM), pd.concat([FRAME, clicks(seed=1)])
+    trainer(max_epochs=1).fit(old.warm_start(), data := Table(grown, "clicked"))
+    assert not data.splits[: len(FRAME)].any()
     with pytest.raises(InputError, match="include training rows"):
-        trainer(max_epochs=1).fit(old.warm_start(), Table(grown, "clicked"))
-    (fitter := trainer(max_epochs=1)).fit(old.warm_start(), Table(grown, "clicked", split="tail"))
+        trainer(max_epochs=1).fit(old.warm_start(), Table(grown[: len(FRAME) + 5], "clicked"))
+    tail = Table(grown, "clicked", split="tail", batch_size=1024)
+    (fitter := trainer(max_epochs=1)).fit(old.warm_start(), tail)
     assert fitter.global_step == 3
 
 

@@ -44,7 +44,7 @@ def test_the_logit_of_a_posterior_with_far_out_predictions_gives_its_chances():
 
 
 def test_a_sampler_that_the_trainer_cuts_short_says_how_many_sweeps_ran():
-    with pytest.warns(UserWarning, match="Only 40 of 2,000 sweeps.*max_epochs 100"):
+    with pytest.warns(UserWarning, match="Only 40 of 2,000 sweeps.*max_epochs` 100"):
         fit(BayesianFM, Table(clicks(300), "clicked"), epochs=2, sweeps=2000, prior=0.1)
 
 
