@@ -14,8 +14,7 @@ from pathlib import Path
 
 import pyarrow.parquet
 from harness import HERE, WORK, header, ours, peer, row, spread
-
-from fm_lightning.datasets.generated import interacting_table
+from pairs import interacting_table
 
 SEEDS = int(os.environ.get("SEEDS", "3"))
 FOLDER = Path(os.environ.get("FM_LIGHTNING_TEST_DATA", HERE.parent / "data"))

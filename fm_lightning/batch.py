@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -34,10 +34,10 @@ class Batch(NamedTuple):
     """The share of a full step that it gets, so that a short last batch adds little noise."""
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        return self._apply(lambda part: part.to(device, non_blocking=non_blocking))
+        return self._apply(lambda each: each.to(device, non_blocking=non_blocking))
 
     def shares(self) -> Tensor:
-        """Each row's part in a mean over the batch."""
+        """Each row's weight in a mean over the batch."""
         if self.weights is None:
             return torch.full_like(self.labels, 1 / len(self.labels))
         if self.total is not None:
@@ -50,15 +50,14 @@ class Batch(NamedTuple):
         each = -(-rows // processes)
         mine = torch.arange(process * each, (process + 1) * each)
         whole = self._replace(weights=torch.ones(rows)) if self.weights is None else self
-        taken = whole._apply(lambda part: part[mine.clamp(max=rows - 1)])
+        taken = whole._apply(lambda each: each[mine.clamp(max=rows - 1)])
         assert taken.weights is not None
         assert whole.weights is not None
         total = whole.weights.sum().item() / processes
         return taken._replace(weights=taken.weights * (mine < rows), total=total)
 
     def _apply(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        parts: list[Any] = [change(part) if isinstance(part, Tensor) else part for part in self]
-        return Batch(*parts)
+        return Batch._make(change(each) if isinstance(each, Tensor) else each for each in self)
 
 
 @dataclass(frozen=True)
@@ -72,13 +71,13 @@ class Ragged:
     """(rows,): the value that all the items of a row share."""
 
     def take(self, rows: Tensor) -> Self:
-        parts = (part.index_select(0, rows) for part in (self.starts, self.lengths, self.values))
-        return type(self)(self.indices, *parts)
+        arrays = (each.index_select(0, rows) for each in (self.starts, self.lengths, self.values))
+        return type(self)(self.indices, *arrays)
 
     def padded(self) -> tuple[Tensor, Tensor]:
         """Indices and values, (rows, longest list). Padding repeats the row's last item."""
         # Slot by slot, and in NumPy: on many short lists, any other way takes over twice as long.
-        indices, starts, lengths, values = (part.numpy() for part in vars(self).values())
+        indices, starts, lengths, values = (each.numpy() for each in vars(self).values())
         slots = np.arange(lengths.max(), dtype=lengths.dtype)[:, None]
         items = indices.take(starts + np.minimum(slots, lengths - 1))
         return torch.from_numpy(items.T), torch.from_numpy((values * (slots < lengths)).T)
@@ -102,11 +101,7 @@ class Rows:
         return len(self.indices)
 
     def take(self, rows: Tensor) -> Self:
-        taken = {
-            name: part.index_select(0, rows)
-            for name, part in vars(self).items()
-            if isinstance(part, Tensor)
-        }
+        taken = {k: v.index_select(0, rows) for k, v in vars(self).items() if torch.is_tensor(v)}
         return replace(self, lists=[each.take(rows) for each in self.lists], **taken)
 
     def as_batch(self) -> Batch:

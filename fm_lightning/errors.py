@@ -45,10 +45,8 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        command = f"pip install '.[{extra}]'"
-        raise InputError(
-            f"`{extra}` needs {error.name}. In fm-lightning's folder, run: {command}"
-        ) from None
+        remedy = f"In fm-lightning's folder, run: pip install '.[{extra}]'"
+        raise InputError(f"`{extra}` needs {error.name}. {remedy}") from None
 
 
 def suggest(word: str, known: Iterable[str], list_them: bool = True) -> str:

@@ -132,13 +132,13 @@ class Chain:
 
 
 def _added_up(
-    amounts: sparse.csr_array, squares: sparse.csr_array, parts: np.ndarray
+    amounts: sparse.csr_array, squares: sparse.csr_array, single: np.ndarray
 ) -> np.ndarray:
     """Sets of features as one feature each: vectors add up, and pairs within go into the weight.
 
     (features, 1 + rank) -> (sets, 1 + rank)
     """
-    summed = amounts @ parts
-    whole, apart = (np.einsum("fk,fk->f", each[:, 1:], each[:, 1:]) for each in (summed, parts))
+    summed = amounts @ single
+    whole, apart = (np.einsum("fk,fk->f", each[:, 1:], each[:, 1:]) for each in (summed, single))
     summed[:, 0] += (whole - squares @ apart) / 2
     return summed

@@ -1,8 +1,7 @@
 """Encoded rows as the sampler wants them: in blocks, and with any history fields."""
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -11,10 +10,11 @@ from fm_lightning.backends.numba.gibbs import Block
 from fm_lightning.batch import Rows
 
 SHORTEST_STRETCH = 25_000
+Pairs = Sequence[tuple[int, int]]
 
 
-class Part(NamedTuple):
-    """One field of all rows, or several merged."""
+class Relation(NamedTuple):
+    """One field of all rows, or several merged: a relation in Rendle 2013."""
 
     entities: np.ndarray
     """For each row, which combination of values it has."""
@@ -34,44 +34,30 @@ class Design:
     """
 
     def __init__(
-        self,
-        some_rows: Sequence[Rows],
-        sizes: Sequence[int],
-        history: Sequence[tuple[int, int]],
-        counted: bool = False,
+        self, some_rows: Sequence[Rows], sizes: Sequence[int], history: Pairs, counted: bool = False
     ) -> None:
         def joined(name: str) -> np.ndarray:
-            parts = [getattr(rows, name) for rows in some_rows]
-            return np.concatenate(
-                [
-                    np.ones(len(r), "f") if p is None else p
-                    for r, p in zip(some_rows, parts, strict=True)
-                ]
-            )
+            arrays = [(getattr(rows, name), len(rows)) for rows in some_rows]
+            return np.concatenate([np.ones(n, "f") if it is None else it for it, n in arrays])
 
         self.labels, self.weights, self.grades = map(joined, ("labels", "weights", "grades"))
         if not counted:  # Only their ratios matter. Tiny ones would leave only the prior.
             self.weights /= self.weights[self.weights > 0].mean()
-        self.total_weight = self.weights.sum(dtype=float)
+        self.rows, self.sizes, self.total_weight = some_rows, sizes, self.weights.sum(dtype=float)
         offsets = np.cumsum([0, *sizes])
         fields = list(_fields(some_rows, offsets[-1]))
-        self.counts: np.ndarray = reduce(
-            np.add, (part.features.T @ np.bincount(part.entities, self.weights) for part in fields)
-        )
+        self.counts: Any = sum(f.features.T @ np.bincount(f.entities, self.weights) for f in fields)
         """For each feature, about the weight of the rows that have it."""
 
         # A field has a mean if each row has exactly one of its features, with the value 1.
         singles = some_rows[0].indices.shape[1]
-        plain = np.array([at < singles and part.values is None for at, part in enumerate(fields)])
-        shares = self.counts * plain.repeat(sizes) / self.total_weight
-        self.sizes = sizes
-        self.averaging = sparse.csr_array(
-            (shares, np.arange(len(shares)), offsets), dtype=np.float32
-        )
+        plain = np.array([at < singles and each.values is None for at, each in enumerate(fields)])
+        shares = (self.counts * plain.repeat(sizes) / self.total_weight).astype(np.float32)
+        self.averaging = sparse.csr_array((shares, np.arange(len(shares)), offsets))
         """(fields, table rows)."""
 
         # All unseen features of a field share one column, which only the prior decides.
-        seen = reduce(np.add, (abs(part.features).sum(0) for part in fields)) > 0
+        seen = np.greater(sum(abs(each.features).sum(0) for each in fields), 0)
         groups = [_own_columns(seen, offsets[f], offsets[f + 1]) for f in range(len(sizes))]
         groups += [_history(fields[owner], fields[other]) for owner, other in history]
         self.expansion = sparse.hstack(groups, "csr", np.float32)
@@ -80,22 +66,22 @@ class Design:
         self.group_sizes = np.array([group.shape[1] for group in groups])
         """Each field, and each history, has its own run of columns and its own prior."""
 
-        parts = _merged(fields, np.diff(self.expansion.indptr))
-        self.blocks = [self._block(part) for part in parts]
-        members = sparse.vstack([part.features for part in parts], "csr", np.float32)
+        merged = _merged(fields, np.diff(self.expansion.indptr))
+        self.blocks = [self._block(each) for each in merged]
+        members = sparse.vstack([each.features for each in merged], "csr", np.float32)
         self.members = members, members.power(2)
         """(all blocks' entities, table rows): what makes up each entity, and that squared."""
-        self.block_starts = np.cumsum([part.features.shape[0] for part in parts])[:-1]
+        self.block_starts = np.cumsum([each.features.shape[0] for each in merged])[:-1]
         """Where the entities of each block after the first begin."""
-        self.values = [part.values for part in parts]
+        self.values = [each.values for each in merged]
         """For each block, None; or the values of a plain number, which is a block by itself."""
 
-    def _block(self, part: Part) -> Block:
-        matrix = (part.features @ self.expansion).tocsc()
+    def _block(self, each: Relation) -> Block:
+        matrix = (each.features @ self.expansion).tocsc()
         columns = np.flatnonzero(np.diff(matrix.indptr))
         matrix = matrix[:, columns]
-        weights = np.bincount(part.entities, self.weights).astype(np.float32)
-        entities, columns = part.entities.astype(np.uint32), columns.astype(np.uint32)
+        weights = np.bincount(each.entities, self.weights).astype(np.float32)
+        entities, columns = each.entities.astype(np.uint32), columns.astype(np.uint32)
         starts, holders = matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32)
         amounts, stretches = matrix.data.astype(np.float32), _stretches(len(entities), len(weights))
         return Block(entities, weights, columns, starts, holders, amounts, stretches)
@@ -107,26 +93,26 @@ def _stretches(rows: int, entities: int) -> np.ndarray:
     return np.linspace(0, rows, count + 1).astype(np.uint64)
 
 
-def _fields(some_rows: Sequence[Rows], features: int) -> Iterator[Part]:
+def _fields(some_rows: Sequence[Rows], features: int) -> Iterator[Relation]:
     for slot in range(some_rows[0].indices.shape[1]):
         indices = np.concatenate([rows.indices[:, slot] for rows in some_rows])
         distinct, entities = np.unique(indices, return_inverse=True)
         ones = np.ones(len(distinct)), distinct, np.arange(len(distinct) + 1)
         values = [rows.values[:, slot] for rows in some_rows if rows.values is not None]
         scaled = np.concatenate(values) if any((each != 1).any() for each in values) else None
-        yield Part(entities, sparse.csr_array(ones, (len(distinct), features)), scaled)
+        yield Relation(entities, sparse.csr_array(ones, (len(distinct), features)), scaled)
     for lists in zip(*(rows.lists for rows in some_rows), strict=True):
         matrices = []
         for each in lists:
             lengths = each.lengths.numpy()
             starts = np.append(0, lengths.cumsum())
             items = np.arange(starts[-1]) + (each.starts.numpy() - starts[:-1]).repeat(lengths)
-            parts = each.values.numpy().repeat(lengths), each.indices.numpy()[items], starts
-            matrices.append(sparse.csr_array(parts, (len(lengths), features)))
+            arrays = each.values.numpy().repeat(lengths), each.indices.numpy()[items], starts
+            matrices.append(sparse.csr_array(arrays, (len(lengths), features)))
         matrix = sparse.vstack(matrices, "csr")
         signatures = matrix @ np.random.default_rng(0).random(features)
         _, first, entities = np.unique(signatures, return_index=True, return_inverse=True)
-        yield Part(entities, matrix[first])
+        yield Relation(entities, matrix[first])
 
 
 def _own_columns(seen: np.ndarray, start: int, stop: int) -> sparse.csr_array:
@@ -136,36 +122,35 @@ def _own_columns(seen: np.ndarray, start: int, stop: int) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(mine)), (np.arange(start, stop), columns)), shape)
 
 
-def _history(owner: Part, other: Part) -> sparse.csr_array:
+def _history(owner: Relation, other: Relation) -> sparse.csr_array:
     met = sparse.csr_array((np.ones(len(owner.entities)), (owner.entities, other.entities)))
     met = (owner.features.T @ met @ other.features > 0).astype(float).tocsc()
     met = met[:, np.diff(met.indptr) > 0]
     return sparse.diags_array(met.sum(1).clip(min=1) ** -0.5) @ met
 
 
-def _merged(fields: list[Part], columns: np.ndarray) -> list[Part]:
+def _merged(fields: list[Relation], columns: np.ndarray) -> list[Relation]:
     """Put a field in a block where that saves work, as it does for a user's age.
 
     Args:
         columns: How many each of the table's rows stands for.
     """
 
-    def work(part: Part) -> np.ndarray:
+    def work(each: Relation) -> np.ndarray:
         """For each entity, in the time that a sweep spends on a row of a block."""
-        return 4 + 2 * (part.features.astype(bool) @ columns)
+        return 4 + 2 * (each.features.astype(bool) @ columns)
 
-    blocks: list[Part] = []
-    for field in sorted(fields, key=lambda part: -part.features.shape[0]):
+    blocks: list[Relation] = []
+    for field in sorted(fields, key=lambda each: -each.features.shape[0]):
         plain = [at for at, block in enumerate(blocks) if block.values is None is field.values]
         for at in dict.fromkeys(plain[:3] + plain[-1:]):
             block, width = blocks[at], field.features.shape[0]
-            pairs, entities = np.unique(
-                block.entities * width + field.entities, return_inverse=True
-            )
+            keys = block.entities * width + field.entities
+            pairs, entities = np.unique(keys, return_inverse=True)
             left, right = np.divmod(pairs, width)
             together = work(block)[left].sum() + work(field)[right].sum()
             if together < work(block).sum() + work(field).sum() + len(entities):
-                blocks[at] = Part(entities, block.features[left] + field.features[right])
+                blocks[at] = Relation(entities, block.features[left] + field.features[right])
                 break
         else:
             blocks.append(field)

@@ -20,9 +20,8 @@ def probit_errors(
     signs = torch.from_numpy(1 - 2 * labels)
     bounds = signs * torch.from_numpy(predictions) / ROOT_TWO
     uniform = torch.from_numpy(generator.random(len(labels), np.float32))
-    draws = (
-        (1 - (1 - uniform) * bounds.erfc()).clamp(-BELOW_ONE, BELOW_ONE).erfinv().maximum(bounds)
-    )
+    levels = 1 - (1 - uniform) * bounds.erfc()
+    draws = levels.clamp(-BELOW_ONE, BELOW_ONE).erfinv().maximum(bounds)
     if (weights != 1).any():  # As the mean of that many draws would be.
         means = 1 / (math.sqrt(math.pi) * torch.special.erfcx(bounds))
         draws = means + (draws - means) * torch.from_numpy(np.where(weights, weights, 1)).rsqrt()

@@ -1,6 +1,5 @@
 """The chain and its running posterior together, in the terms of the rest of the package."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fm_lightning.backends.numba.compiling import match_threads
-from fm_lightning.batch import Rows
 from fm_lightning.bayes.chain import Chain
 from fm_lightning.bayes.design import Design
 from fm_lightning.bayes.posterior import Posterior
@@ -24,23 +22,13 @@ GRADES_SPREAD = 1.3
 
 class Sampler:
     def __init__(
-        self,
-        rows: Sequence[Rows],
-        sizes: Sequence[int],
-        history: Sequence[tuple[int, int]],
-        counted: bool,
-        task: Task,
-        ranks: tuple[int, int],
-        prior: float,
-        graded: bool,
-        seed: int,
+        self, design: Design, task: Task, ranks: list[int], prior: float, graded: bool, seed: int
     ) -> None:
         """The ranks are each sample's and the folded model's.
 
         With `graded`, a second chain learns the rows' grades, and both go into the posterior.
         """
-        design = Design(rows, sizes, history, counted)
-        self.rows, self.probit = rows, task.logistic
+        self.rows, self.probit = design.rows, task.logistic
         self.unit = PROBIT_TO_LOGIT if self.probit else 1.0
         self.earlier: list[Tensor] = []
         self.labels_and_weights = torch.from_numpy(design.labels), torch.from_numpy(design.weights)
@@ -82,10 +70,8 @@ class Sampler:
     def fold_into(self, table: EmbeddingTable) -> None:
         if self.posterior.samples and self._folded != self.sweeps:
             self._folded = self.sweeps
-            bias, table.linear[:, 0], table.factors[:] = self.posterior.fold(
-                self.probit, self.earlier, self.unit
-            )
-            table.bias.fill_(bias)
+            folded = self.posterior.fold(self.probit, self.earlier, self.unit)
+            table.bias[0], table.linear[:, 0], table.factors[:] = folded
 
     def state(self) -> dict[str, Any]:
         return {
@@ -104,8 +90,6 @@ class Sampler:
             raise InputError("The checkpoint cannot be resumed with another rank or history.")
         for chain, *own in zip(self.chains, state["parameters"], state["biases"], strict=True):
             chain.parameters[:], chain.bias, chain.sweeps = own[0].numpy(), own[1], state["sweeps"]
-        vars(self.posterior).update(
-            {key: state["posterior"][key] for key in self.posterior.state()}
-        )
+        vars(self.posterior).update({k: state["posterior"][k] for k in self.posterior.state()})
         if state["earlier"]:
             self.build_on(state["earlier"])

@@ -1,6 +1,6 @@
 """The commands that need no Trainer. A function's signature is its options."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -17,25 +17,27 @@ from fm_lightning.inference.writing import write_table
 from fm_lightning.progress import counted
 
 
-def predict(
-    ckpt_path: str,
-    input: str,
-    output: str,
-    keep: list[str] | None = None,
-    decimal: Literal[".", ","] | None = None,
-    date_format: str | None = None,
-) -> None:
-    """Score raw rows, in order, with a checkpoint and nothing else.
+def load(
+    ckpt_path: str, decimal: Literal[".", ","] | None = None, date_format: str | None = None
+) -> Predictor:
+    """The model, and how to read its rows.
 
     Args:
         ckpt_path: A checkpoint, such as runs/fm_table/version_0/checkpoints/final.ckpt.
-        input: CSV or TSV, gzipped or not, Parquet, or a glob of them. It needs no label.
-        output: A .csv or .parquet file for the kept columns and `score`.
-        keep: Columns to copy to the output, such as [request_id].
         decimal: The decimal mark. Needed only where 1,234 could be either.
         date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
     """
-    predictor = _load(ckpt_path, output, decimal, date_format)
+    return Predictor.load(ckpt_path, decimal=decimal, date_format=date_format)
+
+
+def predict(predictor: Predictor, input: str, output: str, keep: list[str] | None = None) -> None:
+    """Score raw rows, in order, with a checkpoint and nothing else.
+
+    Args:
+        input: CSV or TSV, gzipped or not, Parquet, or a glob of them. It needs no label.
+        output: A .csv or .parquet file for the kept columns and `score`.
+        keep: Columns to copy to the output, such as [request_id].
+    """
     rows = predictor.write_scores(input, output, keep or ())
     _show_unknown(predictor)
     say(f"\nWrote {rows:,} scores to {output}.")
@@ -49,7 +51,7 @@ def _show_unknown(predictor: Predictor) -> None:
 
 
 def recommend(
-    ckpt_path: str,
+    predictor: Predictor,
     input: str | None = None,
     items: str | None = None,
     output: str | None = None,
@@ -58,13 +60,10 @@ def recommend(
     exclude_on: list[str] | None = None,
     user: str | None = None,
     root: str = "data",
-    decimal: Literal[".", ","] | None = None,
-    date_format: str | None = None,
 ) -> None:
     """Find the best k items for each query or, with --user, show a MovieLens user's best films.
 
     Args:
-        ckpt_path: A checkpoint.
         input: The queries: a user and any context in each row.
         items: The items, with the other columns that the model needs.
         output: A .csv or .parquet file for the query's and the item's columns, `rank` and `score`.
@@ -73,10 +72,7 @@ def recommend(
         exclude_on: The user's and the item's column in it. By default, the likeliest ids.
         user: A MovieLens user's id, in place of all the files. Films they have rated are left out.
         root: With --user, the folder that holds the MovieLens files.
-        decimal: The decimal mark. Needed only where 1,234 could be either.
-        date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
     """
-    predictor = _load(ckpt_path, output, decimal, date_format)
     if user is not None and not (input or items or output or exclude):
         variant: Any = predictor.model.provenance.variant
         if not variant:
@@ -87,35 +83,24 @@ def recommend(
         return
     if user is not None or not (input and items and output):
         raise InputError("Give --input, --items and --output; or, for MovieLens, only --user.")
-    best = Recommender(
-        predictor.model, predictor.parse_options, input, items, k, exclude, exclude_on
-    )
-    tables = counted(predictor.ranked(best), "ranking")
+    options = predictor.parse_options
+    best = Recommender(predictor.model, options, input, items, k, exclude, exclude_on)
+    tables = counted(best.tables(predictor.counts), "ranking")
     rows = write_table(tables, best.names, Path(output), best.sources)
     _show_unknown(predictor)
     say("")
-    if best.past:
-        say(f"Left out the pairs of {' and '.join(best.past.names)} in {exclude}.")
+    if best.seen:
+        say(f"Left out the pairs of {' and '.join(best.seen.names)} in {exclude}.")
     say(f"Wrote {rows:,} recommendations to {output}.")
 
 
-def explain(
-    ckpt_path: str,
-    input: str,
-    output: str,
-    decimal: Literal[".", ","] | None = None,
-    date_format: str | None = None,
-) -> None:
+def explain(predictor: Predictor, input: str, output: str) -> None:
     """Split each row's logit into the bias, its fields and their pairs.
 
     Args:
-        ckpt_path: A checkpoint.
         input: The rows.
         output: A .csv or .parquet file for `row`, `term` and `contribution`.
-        decimal: The decimal mark. Needed only where 1,234 could be either.
-        date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
     """
-    predictor = _load(ckpt_path, output, decimal, date_format)
     explainer, sources = Explainer(predictor.model), open_rows(input, predictor.model)
     tables = counted(explainer.tables(sources, predictor.parse_options), "explaining")
     rows = write_table(tables, explainer.NAMES, Path(output), sources) // len(explainer.terms)
@@ -125,14 +110,12 @@ def explain(
     say(f"\nThe spread is a term's standard deviation. Wrote {rows:,} rows' terms to {output}.")
 
 
-def export(ckpt_path: str, output: str) -> None:
+def export(predictor: Predictor, output: str) -> None:
     """Write one ONNX file that takes the raw columns and gives the score.
 
     Args:
-        ckpt_path: A checkpoint.
         output: The .onnx file.
     """
-    predictor = _load(ckpt_path, output)
     difference = predictor.export(output)
     from fm_lightning.inference.exporting import input_forms
     from fm_lightning.inference.onnx_fields import FORMS
@@ -144,21 +127,15 @@ def export(ckpt_path: str, output: str) -> None:
     say(f"\nWrote {output}. On test cases it is within {difference:.0e} of the checkpoint.")
 
 
-def _load(
-    ckpt_path: str, output: str | None, decimal: str | None = None, date_format: str | None = None
-) -> Predictor:
-    predictor = Predictor.load(ckpt_path, decimal=decimal, date_format=date_format)
-    if output and Path(output).exists() and Path(output).samefile(Path(ckpt_path).expanduser()):
-        raise InputError(f"--output {output} is the checkpoint, and would be overwritten.")
-    return predictor
-
-
-COMMANDS: dict[str, Callable[..., None]] = {
-    each.__name__: each for each in (predict, recommend, explain, export)
-}
-
-
 def run(command: str, options: Sequence[str]) -> None:
+    function: Any = {f.__name__: f for f in (predict, recommend, explain, export)}[command]
     parser = Parser(prog=f"fm-lightning {command}", description="")
-    parser.add_function_arguments(function := COMMANDS[command])
-    function(**parser.parse_args(with_names_as_text(options)).as_dict())
+    unused: Any = {"decimal", "date_format"} if function is export else None
+    loading = parser.add_function_arguments(load, skip=unused)
+    parser.add_function_arguments(function, skip={"predictor"})
+    given = parser.parse_args(with_names_as_text(options)).as_dict()
+    checkpoint, output = Path(given["ckpt_path"]).expanduser(), given["output"]
+    predictor = load(**{name: given.pop(name) for name in loading})
+    if output and Path(output).exists() and checkpoint.samefile(output):
+        raise InputError(f"--output {output} is the checkpoint, and would be overwritten.")
+    function(predictor, **given)

@@ -49,9 +49,7 @@ class Parser(LightningArgumentParser):
         if option := re.search(unknown, message):
             raise InputError(self._unknown_option(option[1]))
         if keys and keys[-1] in BASES and "is abstract" in message:
-            raise InputError(
-                f"Name the class before its options: --{keys[-1]} {choices(keys[-1])}."
-            )
+            raise InputError(f"Name the class before its options: {choices(keys[-1])}.")
         if keys and keys[-1] in BASES and (name := re.search(r"Given value: ([\w.]+)$", message)):
             hint = suggest(name[1], subclasses(BASES[keys[-1]]))
             raise InputError(f"--{keys[-1]} cannot be {name[1]!r}. {hint}")
@@ -82,21 +80,18 @@ class Parser(LightningArgumentParser):
 
 def with_names_as_text(options: Sequence[str]) -> list[str]:
     """Quote the names in a list of columns, or YAML would turn [no] and [007] into other things."""
-    words = [
-        part for each in options for part in (each.split("=", 1) if each[:2] == "--" else [each])
-    ]
+    words = [word for it in options for word in (it.split("=", 1) if it[:2] == "--" else [it])]
     for at in range(1, len(words)):
         option, value = words[at - 1].replace(".init_args", ""), words[at]
         if option in LISTS_OF_COLUMNS and value != "null":
             try:
                 names = yaml.load(value, yaml.BaseLoader) if value.startswith("[") else [value]
             except yaml.YAMLError:
-                raise InputError(
-                    f"{option} must be a name or a list such as [a, b], not {value!r}."
-                ) from None
+                expected = "a name or a list such as [a, b]"
+                raise InputError(f"{option} must be {expected}, not {value!r}.") from None
             words[at] = json.dumps(names, ensure_ascii=False)
     return words
 
 
 def choices(group: str) -> str:
-    return " or ".join(subclasses(BASES[group]))
+    return f"--{group} {' or '.join(subclasses(BASES[group]))}"

@@ -28,33 +28,15 @@ from fm_lightning.training.checkpoint import KEY, read_checkpoint, subclasses
 
 logger = logging.getLogger(__name__)
 
-OPTIONS = {
-    "name": (
-        str | None,
-        None,
-        "The runs' folder. By default the config's name, or such as fm_table.",
-    ),
-    "ckpt_path": (
-        str | None,
-        None,
-        "A checkpoint, or `best`, `last` or `final` of the newest run.",
-    ),
-    "warm_start": (str | None, None, "A checkpoint to train on from, with new data, in a new run."),
-    "save_minutes": (float, 5, "How often a long epoch saves last.ckpt."),
-    "patience": (int | None, 3, "Stop after this many validations with no lower loss; null never."),
-    "final": (bool, True, "Whether to go on to final.ckpt, which has learned from every row."),
-    "trials": (int, 30, "How many trials in all, earlier ones included."),
-    "output": (str, "tuned.yaml", "The config to write."),
-}
-"""Each one's type, default and help."""
-FOR_FIT = ["name", "ckpt_path", "warm_start", "save_minutes", "patience", "final"]
-SHOWN = {"fit": FOR_FIT, "tune": ["name", "patience", "trials", "output"]}
+RECIPE = ["name", "ckpt_path", "patience", "save_minutes", "final"]
+"""The arguments of `fit` that are options."""
+SHOWN = {"fit": [*RECIPE, "warm_start"], "tune": ["name", "patience"]}
 EPOCHS = "By default 30, or as many as a BayesianFM's sweeps take, or no limit with `max_steps`."
 
 
 def run(command: str, options: Sequence[str]) -> None:
     if options and (asked := re.fullmatch(r"--(model|data)\.help", options[-1])):
-        return print(f"Name the class: {options[-1]} {choices(asked[1])}.")
+        return print(f"Name the class: {choices(asked[1]).replace(' ', '.help ', 1)}.")
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
     cli = TrainingCLI(command, options)
     try:
@@ -93,26 +75,26 @@ class TrainingCLI(LightningCLI):
         defaults = trainers.DEFAULTS | {"default_root_dir": "runs"}
         parser.set_defaults({f"trainer.{name}": value for name, value in defaults.items()})
         parser.set_help("trainer.max_epochs", f"Stop after this many epochs. {EPOCHS}")
-        shown = SHOWN.get(self.command, ["name", "ckpt_path"])
-        for name in dict.fromkeys(FOR_FIT + shown):  # Every command takes a run's config.
-            kind, default, text = OPTIONS[name]
-            parser.add_argument(f"--{name}", type=kind, default=default)
-            parser.set_help(name, text if name in shown else None)
+        # Every command takes a run's config, and shows only the options that it uses.
+        parser.add_function_arguments(fit, skip={"model", "data", "seed_everything", "config"})
+        parser.add_argument("--warm_start", type=str | None, help="A checkpoint to train on from.")
+        for name in set(SHOWN["fit"]) - set(SHOWN.get(self.command, ["name", "ckpt_path"])):
+            parser.set_help(name, None)
+        if self.command == "tune":
+            parser.add_argument("--trials", type=int, default=30, help="In all, with earlier ones.")
+            parser.add_argument("--output", default="tuned.yaml", help="The config to write.")
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
         self.config = config = parser.parse_args(args)
         if not config.data:
-            raise InputError(f"Give --config FILE, or --data: {choices('data')}.")
+            raise InputError(f"Give --config FILE, or {choices('data')}.")
         if not isinstance(config.seed_everything, bool):
             require_whole(config.seed_everything, "command.seed_everything", 0, 2**32 - 1)
         require_whole(config.trainer.accumulate_grad_batches, "trainer.accumulate_grad_batches", 1)
         self.files = [Path(str(each)) for each in config.config or [] if each]
-        classes = [
-            each.class_path.rpartition(".")[2] for each in (config.model, config.data) if each
-        ]
-        config.name = config.name or (
-            self.files[0].stem if self.files else "_".join(classes).lower()
-        )
+        classes = (it.class_path.rpartition(".")[2] for it in (config.model, config.data) if it)
+        usual = self.files[0].stem if self.files else "_".join(classes).lower()
+        config.name = config.name or usual
         self.runs = runs_folder(config.trainer.default_root_dir, config.name)
         own = None
         if self.command in ("validate", "test"):  # For them, a run's config means that run.
@@ -124,7 +106,7 @@ class TrainingCLI(LightningCLI):
         if path := config.ckpt_path or config.warm_start:
             self._adopt_model(path)
         if not self.config.model:
-            raise InputError(f"Give --config FILE, or --model: {choices('model')}.")
+            raise InputError(f"Give --config FILE, or {choices('model')}.")
         if config.ckpt_path and self.command == "fit" and "--seed_everything" in args:
             logger.info("--seed_everything cannot take effect: the checkpoint has its own seed.")
 
@@ -160,31 +142,20 @@ class TrainingCLI(LightningCLI):
         config, model = self.config, self.model
         if config.warm_start and not config.ckpt_path:
             model = Model.load_from_checkpoint(config.warm_start, **model.hparams)
-        recipe = {name: config[name] for name in FOR_FIT if name != "warm_start"}
         # LightningCLI has set the seed.
-        done = fit(
-            model,
-            self.datamodule,
-            **recipe,
-            seed_everything=None,
-            config=self.plain,
-            **self.options,
-        )
+        recipe: Any = {name: config[name] for name in RECIPE} | {"seed_everything": None}
+        done = fit(model, self.datamodule, config=self.plain, **recipe, **self.options)
         if any(done.folder.glob("events.out.*")):
             report.say(f"Curves:  tensorboard --logdir {shlex.quote(str(done.folder.parent))}")
 
     def run_evaluation(self) -> None:
-        model, data, stage = (
-            self.model,
-            self.datamodule,
-            {"validate": "val"}.get(self.command, "test"),
-        )
+        model, data = self.model, self.datamodule
+        stage = "val" if self.command == "validate" else "test"
         model.restore(checkpoint := read_checkpoint(path := self.config.ckpt_path))
         model.meet(data)
         report.say(report.describe(data))
-        metrics = trainers.evaluate(
-            trainers.make_trainer(model, self.options, self.runs), model, data, stage
-        )
+        trainer = trainers.make_trainer(model, self.options, self.runs)
+        metrics = trainers.evaluate(trainer, model, data, stage)
         report.say(report.results(model, data, stage, metrics))
         report.say(f"\nWeights: {path} (step {checkpoint['global_step']})")
 
@@ -195,10 +166,9 @@ class TrainingCLI(LightningCLI):
         require(output.suffix in (".yaml", ".yml"), "command.output", str(output), "a .yaml file")
         if output.exists() and any(map(output.samefile, self.files)):
             raise InputError(f"--output {output} is the config, and would be overwritten.")
-        recipe = self.plain.pop("trials"), config.patience, config.seed_everything
-        self.plain["model"]["init_args"] |= tune(
-            self.model, self.datamodule, self.typed, self.runs, self.options, *recipe
-        )
+        recipe = self.options, self.plain.pop("trials"), config.patience, config.seed_everything
+        best = tune(self.model, self.datamodule, self.typed, self.runs, *recipe)
+        self.plain["model"]["init_args"] |= best
         write_config(settled(self.plain, self.datamodule) | {"name": None}, output)
         print(f"Now run: fm-lightning fit --config {output}")
 

@@ -18,6 +18,8 @@ VARIABLE = "FM_LIGHTNING_CACHE"
 KEPT_DAYS = 7
 PREFIX = "data-"
 END_BYTES = 2**20
+PREPARING = "data", "datasets", "features"
+"""The folders whose code decides what is cached. A change to it makes a new cache."""
 
 
 def cache_root() -> Path:
@@ -42,10 +44,10 @@ class Cache:
             self.folder = Path(self._temporary.name)
             return
         package = Path(__file__).parent.parent
-        code = [path.read_bytes() for path in sorted(package.rglob("*.py"))]
-        self.folder = cache_root() / (
-            PREFIX + digest(list(map(_stamp, self.files)), settings, code)
-        )
+        files = (path for name in PREPARING for path in sorted((package / name).rglob("*.py")))
+        code = [path.read_bytes() for path in (package / "batch.py", *files)]
+        stamps = list(map(_stamp, self.files))
+        self.folder = cache_root() / (PREFIX + digest(stamps, settings, code))
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             (self.folder / "about").write_text(f"{self.files[0].absolute()}\n", "utf-8")

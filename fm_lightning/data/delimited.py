@@ -21,6 +21,7 @@ from fm_lightning.features.records import Records, plain
 SEPARATORS = ",\t;|"
 HEAD_LINES = 30
 BLOCK_BYTES = 2**21
+READING = {"block_size": BLOCK_BYTES, "use_threads": False}  # Threads lose count of the lines.
 NOT_UTF8 = "not UTF-8 text. Save the file as UTF-8."
 
 
@@ -89,13 +90,7 @@ def read_delimited(path: Path, layout: Layout, content: bytes | None = None) -> 
     with reading(path, ragged):
         reader = pyarrow.csv.open_csv(
             _open(path) if content is None else pa.BufferReader(content),
-            # Threads would lose count of the lines.
-            pyarrow.csv.ReadOptions(
-                column_names=layout.names,
-                skip_rows=layout.skip,
-                block_size=BLOCK_BYTES,
-                use_threads=False,
-            ),
+            pyarrow.csv.ReadOptions(column_names=layout.names, skip_rows=layout.skip, **READING),
             pyarrow.csv.ParseOptions(
                 delimiter=layout.separator,
                 quote_char=layout.quoted and '"',
@@ -184,13 +179,13 @@ def reading(path: Path, ragged: Sequence[pyarrow.csv.InvalidRow] = ()) -> Iterat
         raise InputError(f"{path} cannot be read: {error}.") from None
 
 
-def refuse_cut_off(path: Path, parts: Iterable[Records]) -> Iterator[Records]:
+def refuse_cut_off(path: Path, blocks: Iterable[Records]) -> Iterator[Records]:
     """For data sets whose last column has a set width: catch a file that ends inside that cell."""
     lengths, last = np.zeros(0, int), None
-    for part in filter(len, parts):
-        column = part.table.column(len(part.names) - 1)
-        lengths, last = np.append(lengths, pc.binary_length(column))[-1000:], part
-        yield part
+    for block in filter(len, blocks):
+        column = block.table.column(len(block.names) - 1)
+        lengths, last = np.append(lengths, pc.binary_length(column))[-1000:], block
+        yield block
     others = lengths[:-1][lengths[:-1] > 0]
     if last and len(others) and 0 < lengths[-1] < others.min() and path.suffix != ".gz":
         with path.open("rb") as file:

@@ -46,14 +46,12 @@ class Encoded(NamedTuple):
 
 def save_encoded(chunks: Iterable[tuple[Rows, np.ndarray]], features: int, folder: Path) -> None:
     """Each chunk is some rows, and the split that each belongs to."""
-    moments, checksum = np.zeros(3), 0
-    first = None
+    moments, checksum, first = np.zeros(3), 0, None
     for rows, splits in chunks:
         assert rows.labels is not None
         for split in (TRAIN, VAL, TEST):
-            _append(
-                rows.take(torch.from_numpy(np.flatnonzero(splits == split))), folder / str(split)
-            )
+            own = torch.from_numpy(np.flatnonzero(splits == split))
+            _append(rows.take(own), folder / str(split))
         trains = splits == TRAIN
         labels = rows.labels.numpy()[trains]
         weights = np.ones(len(labels)) if rows.weights is None else rows.weights.numpy()[trains]
@@ -71,9 +69,8 @@ def save_encoded(chunks: Iterable[tuple[Rows, np.ndarray]], features: int, folde
 
 def open_encoded(folder: Path, features: int, counted: bool) -> Encoded:
     splits = [_open(folder / str(split), features) for split in (TRAIN, VAL, TEST)]
-    return Encoded._make(
-        [splits, *torch.load(folder / "statistics.pt", weights_only=True), counted]
-    )
+    statistics = torch.load(folder / "statistics.pt", weights_only=True)
+    return Encoded._make([splits, *statistics, counted])
 
 
 def _append(rows: Rows, folder: Path) -> None:
@@ -100,13 +97,9 @@ def _open(folder: Path, features: int) -> Rows:
     damaged = InputError(f"The cache in {folder} is damaged. Delete that folder.")
     arrays: dict[str, Tensor] = {}
     for name, (dtype, shape) in json.loads((folder / "arrays.json").read_text()).items():
-        empty = 0 in shape
+        path, empty = folder / name, 0 in shape
         try:
-            array = (
-                np.zeros(shape, dtype)
-                if empty
-                else np.memmap(folder / name, dtype, "c", shape=shape)
-            )
+            array = np.zeros(shape, dtype) if empty else np.memmap(path, dtype, "c", shape=shape)
         except (OSError, ValueError):
             raise damaged from None
         if name.endswith("indices") and not empty and array.view(np.uint32).max() >= features:

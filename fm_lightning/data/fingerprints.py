@@ -92,9 +92,7 @@ class Fingerprint(NamedTuple):
         blocks = data.rows[: end - end % width]
         while len(blocks) > end // width:
             blocks = mix(blocks[::2]) + blocks[1::2]
-        used = np.array(
-            [trained[at].any() and len(trained[at]) >= EVIDENCE for _, at in data.files]
-        )
+        used = [bool(trained[at].any()) and len(trained[at]) >= EVIDENCE for _, at in data.files]
         usual = np.quantile(data.labels[:: len(data) // 10_000 + 1], 0.5, method="lower")
         rare = np.flatnonzero(trained & (data.labels != usual))
         if len(rare) > SAMPLE_ROWS:
@@ -167,6 +165,4 @@ class FirstRows(NamedTuple):
 
 def fingerprint_from(state: list[Any]) -> Fingerprint | FirstRows:
     kind = FirstRows if len(state) == len(FirstRows._fields) else Fingerprint
-    return kind._make(
-        v.numpy().view(np.uint64).copy() if torch.is_tensor(v) else int(v) for v in state
-    )
+    return kind._make(v.numpy().astype(np.uint64) if torch.is_tensor(v) else int(v) for v in state)

@@ -47,6 +47,5 @@ def hash_field(field: Field, records: Records) -> np.ndarray:
     if isinstance(field, Amount):
         column = records[field.column]
         return hash_numbers(field.numbers(column)).take(column.codes)
-    return hash_ids(
-        field.keys(records) if isinstance(field, Categorical) else records[field.column]
-    )
+    column = field.keys(records) if isinstance(field, Categorical) else records[field.column]
+    return hash_ids(column)

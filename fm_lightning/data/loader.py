@@ -35,14 +35,10 @@ class Loader:
     """
 
     def __init__(
-        self,
-        rows: Rows,
-        batch_size: int,
-        cursor: Cursor | None = None,
-        shard: tuple[int, int] = (0, 1),
+        self, rows: Rows, size: int, cursor: Cursor | None = None, shard: tuple[int, int] = (0, 1)
     ) -> None:
         self.rows, self.cursor, self.shard = rows, cursor, shard
-        self.stride = batch_size * (cursor.steps_per_call if cursor else 1)
+        self.stride = size * (cursor.steps_per_call if cursor else 1)
 
     def __len__(self) -> int:
         return -(-len(self.rows) // self.stride)

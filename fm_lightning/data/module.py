@@ -1,15 +1,12 @@
-"""What all DataModules share. A data set adds only a reader and a list of fields."""
+"""The path from a data set's files to batches, which all DataModules share."""
 
 import hashlib
-import inspect
-import json
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
+from typing import Any, NamedTuple, Self, get_args
 
 import numpy as np
 import torch
@@ -18,6 +15,7 @@ from lightning import LightningDataModule
 from fm_lightning.batch import Batch, Cursor, Rows
 from fm_lightning.data import leaks, storage
 from fm_lightning.data.cache import Cache
+from fm_lightning.data.dataset import DataSet
 from fm_lightning.data.encoded import Encoded, open_encoded, save_encoded
 from fm_lightning.data.fingerprints import Fingerprint, HashedRows
 from fm_lightning.data.loader import EVALUATION_BATCH, Loader, Sweeps, in_order
@@ -28,14 +26,12 @@ from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
 from fm_lightning.features.kinds import to_specs
-from fm_lightning.features.records import ParseOptions, Records
+from fm_lightning.features.records import Records
 from fm_lightning.progress import counted
 
 SAMPLE_ROWS = 50_000
 HASHED_FIELDS = 16
 """That many tell rows apart well enough. Checkpoints depend on it."""
-
-TaskName = Literal["binary", "regression"]
 
 
 class Feed(NamedTuple):
@@ -48,7 +44,7 @@ class Feed(NamedTuple):
     """If each step takes all rows, how many make an epoch."""
 
 
-class DataModule(LightningDataModule, ABC):
+class DataModule(DataSet, LightningDataModule):
     """The data set.
 
     Every size takes one path. The files are read once, in chunks, into a cache; the rows are
@@ -57,30 +53,9 @@ class DataModule(LightningDataModule, ABC):
     checkpoint has been restored, so any data can be scored by any model it has the columns for.
     """
 
-    parse_options = ParseOptions()
-    task: TaskName = "binary"
-    variant = ""
-    """Which of several data sets, whose ids mean different things, this is."""
-    negative_rate = 1.0
-    """The share of its non-clicks that the log kept."""
-    defaults: ClassVar[dict[str, Any]] = {}
-    """The options that a model remembers, and their values when there is no model to ask."""
-    headerless: Sequence[str] = ()
-    """The label and the other columns of a file with no header, if the data set has such files."""
-    arguments: dict[str, Any]
-    """What it was made with."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        data = super().__new__(cls)
-        names = list(inspect.signature(cls.__init__).parameters)[1:]
-        data.arguments = dict(zip(names, args, strict=False)) | kwargs
-        return data
-
     def __init__(self, batch_size: int, split: SplitMethod, split_by: str | None = None) -> None:
         super().__init__()
-        self.given = {
-            k: v for k, v in self.arguments.items() if k in self.defaults and v is not None
-        }
+        self.given = {k: v for k in self.defaults if (v := self.arguments.get(k)) is not None}
         """Those of the remembered options that the user has set."""
         self.earlier, self._earlier_encoder = Provenance(), Encoder({})
         self.feed: Feed | None = None
@@ -92,63 +67,8 @@ class DataModule(LightningDataModule, ABC):
         require_whole(batch_size, "data.batch_size", 1)
         require(split in get_args(SplitMethod), "data.split", split, "random, time, group or tail")
         if (split in ("time", "group")) != (split_by is not None):
-            raise InputError(
-                "`data.split` time or group, and no other, needs `data.split_by` COLUMN."
-            )
+            raise InputError("`data.split` time or group, and no other, needs `data.split_by`.")
         self.batch_size, self.split_method, self.split_by = batch_size, split, split_by
-
-    # What a data set says
-
-    @property
-    @abstractmethod
-    def title(self) -> str:
-        """What to call the data in reports."""
-
-    @abstractmethod
-    def sources(self) -> tuple[list[Path] | None, object]:
-        """The files, fetched if need be, and whatever else decides what `read` yields."""
-
-    @abstractmethod
-    def read(self) -> Iterable[Records]:
-        """All raw rows, in file order, some at a time."""
-
-    @abstractmethod
-    def choose_fields(self, sample: Records) -> dict[str, Field]:
-        """Given some of the training rows."""
-
-    @abstractmethod
-    def targets(self, records: Records, splits: np.ndarray) -> dict[str, np.ndarray]:
-        """Each row's `labels` and, if any, `weights` and `groups`."""
-
-    def target_settings(self) -> object:
-        """Whatever decides what `targets` gives."""
-        return None
-
-    def class_names(self) -> tuple[str, str]:
-        """What the data calls a row with no click, and one with."""
-        return "0", "1"
-
-    def split_title(self, split: int) -> str:
-        return self.title
-
-    def given_splits(self) -> dict[int, slice]:
-        """The rows that are VAL or TEST whatever the split."""
-        return {}
-
-    @cached_property
-    def counted_pairs(self) -> tuple[np.ndarray, np.ndarray]:
-        """If rows are counts: the click rows, and the non-click row that each stays with."""
-        return np.zeros(0, int), np.zeros(0, int)
-
-    def check(self, encoded: Encoded) -> None:
-        """Raise if the encoded rows contradict the options."""
-
-    def use_options(self, options: dict[str, Any]) -> None:
-        """Check and take the remembered options."""
-        vars(self).update(options)
-
-    def show_fields(self) -> None:
-        """Print what the user should know about fields that were chosen for them."""
 
     def rows_to_score(self, columns: list[str]) -> Iterable[Records]:
         """The raw rows for `Trainer.predict`, with those columns."""
@@ -199,23 +119,12 @@ class DataModule(LightningDataModule, ABC):
     def provenance(self, encoder: Encoder, with_validation: bool) -> Provenance:
         """What a model is to remember once it has trained on this data."""
         hashed, encoded = self.hashed(encoder), self.encoded(encoder)
-        trained, fits = (
-            self.splits <= (VAL if with_validation else TRAIN),
-            self.earlier.fingerprints,
-        )
+        trained = self.splits <= (VAL if with_validation else TRAIN)
+        fits = self.earlier.fingerprints
         if not any(each.matches(hashed, trained) for each in fits):
             fits = [*fits, Fingerprint.of(hashed, trained)]
-        classes = checksum(*self.class_names())
-        return Provenance(
-            self.options,
-            fits,
-            encoded.checksum,
-            self.batch_size,
-            classes,
-            self.variant,
-            encoded.mean,
-            self.headerless,
-        )
+        rows = fits, encoded.checksum, self.batch_size, checksum(*self.class_names())
+        return Provenance(self.options, *rows, self.variant, encoded.mean, self.headerless)
 
     def refuse_evaluating(self, split: int) -> None:
         """Raise if the model has trained on rows of this split, or with its classes swapped."""
@@ -264,9 +173,7 @@ class DataModule(LightningDataModule, ABC):
         def build(folder: Path) -> None:
             fits = self.earlier.fingerprints if self.holds_out else []
             hashed = partial(self.hashed, self._earlier_encoder)
-            np.save(
-                folder / "splits", np.stack(leaks.split_around(fits, hashed, self.assign_splits))
-            )
+            np.save(folder / "splits", leaks.split_around(fits, hashed, self.assign_splits))
 
         method = self.split_method, self.split_by, self.holds_out, self.given_splits()
         key = method, self.parse_options, self.target_settings(), self._earlier_fits
@@ -350,14 +257,10 @@ class DataModule(LightningDataModule, ABC):
 
         def build(folder: Path) -> None:
             fitted.append(Encoder.fit(self.fields, self.training_rows("counting")))
-            (folder / "state.json").write_text(json.dumps(fitted[0].state))
+            (folder / "fields.json").write_text(fitted[0].json)
 
         folder = self.cache.entry("encoder", (self._splits_key, self.fields), build)
-        return (
-            fitted[0]
-            if fitted
-            else Encoder.from_state(json.loads((folder / "state.json").read_text()))
-        )
+        return fitted[0] if fitted else Encoder.from_json((folder / "fields.json").read_text())
 
     def adopt_fields(self, encoder: Encoder) -> None:
         """Take a trained model's fields, and refuse them if an option asks for others."""
@@ -374,14 +277,12 @@ class DataModule(LightningDataModule, ABC):
 
     def extended(self, encoder: Encoder) -> Encoder:
         """That Encoder, with features for the new values of these training rows."""
-        chunks = (
-            each.select(encoder.columns, self.title) for each in self.training_rows("counting")
-        )
+        chunks = (it.select(encoder.columns, self.title) for it in self.training_rows("counting"))
         return Encoder.fit(encoder.fields, chunks, extend=True)
 
     def encoded(self, encoder: Encoder) -> Encoded:
-        if self._encoded is None or self._encoded[0].state != encoder.state:
-            key = self._splits_key, self.task, self.target_settings(), encoder.state
+        if self._encoded is None or self._encoded[0].json != encoder.json:
+            key = self._splits_key, self.task, self.target_settings(), encoder.json
 
             def build(folder: Path) -> None:
                 save_encoded(self._encoded_chunks(encoder), encoder.size, folder)

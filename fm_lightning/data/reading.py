@@ -45,7 +45,7 @@ class Source:
         if not isinstance(data, Path):
             self.data = _with_index_as_columns(data)
             names = self.data.columns.tolist()
-        elif _is_parquet(data):
+        elif data.suffix.lower() in (".parquet", ".pq"):
             names = _open_parquet(data).schema_arrow.names
             names = [re.sub(r"^__index_level_\d+__$", "", name) for name in names]
         else:
@@ -58,11 +58,11 @@ class Source:
     def read(self, wanted: Sequence[str]) -> Iterator[Records]:
         """The wanted columns, under those names, some rows at a time."""
         constants = {n: self.partitions[plain(n)][1] for n in wanted if plain(n) in self.partitions}
-        for part in self._read([name for name in wanted if name not in constants]):
-            table = part.table
+        for block in self._read([name for name in wanted if name not in constants]):
+            table = block.table
             for name, value in constants.items():
                 table = table.add_column(wanted.index(name), name, pa.repeat(value, len(table)))
-            yield replace(part, table=table)
+            yield replace(block, table=table)
 
     def _read(self, wanted: Sequence[str]) -> Iterator[Records]:
         data, found = self.data, [position(self.names, name, self.title) for name in wanted]
@@ -79,8 +79,8 @@ class Source:
                     yield self._numbered(batch.select(theirs).rename_columns(wanted), start)
                     start += len(batch)
         else:
-            for part in read_delimited(data, self.layout):
-                yield part.select(wanted, self.title)
+            for block in read_delimited(data, self.layout):
+                yield block.select(wanted, self.title)
 
     def _numbered(self, table: pa.Table | pa.RecordBatch, start: int) -> Records:
         first = start + bool(self.files)  # A frame's rows count from 0, as `iloc`'s do.
@@ -111,7 +111,7 @@ def find_sheets(data: SourceLike, wanted: Collection[str], role: str = "") -> li
 
 def _partitions(path: Path, columns: list[str]) -> dict[str, tuple[str, str]]:
     """The name and value of each folder such as day=3, unless the file has that column too."""
-    folders = (part.partition("=") for part in path.parent.parts)
+    folders = (name.partition("=") for name in path.parent.parts)
     return {
         plain(name): (name, "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value))
         for name, equals, value in folders
@@ -132,52 +132,50 @@ def _matches(pattern: str) -> list[Path]:
     return list(map(Path, found))
 
 
-def in_chunks(parts: Iterable[Records]) -> Iterator[Records]:
+def in_chunks(blocks: Iterable[Records]) -> Iterator[Records]:
     """The same rows, CHUNK_ROWS at a time, with each column held by value.
 
     Where the cuts fall does not depend on how a file is written, so neither does any result.
     """
-    for chunk in one_ahead(regrouped(parts)):
-        yield join(chunk)
+    return map(join, one_ahead(regrouped(blocks)))
 
 
-def regrouped(parts: Iterable[Records]) -> Iterator[list[Records]]:
+def regrouped(blocks: Iterable[Records]) -> Iterator[list[Records]]:
     held: list[Records] = []
-    room = CHUNK_ROWS
-    for part in parts:
-        while len(part):
-            held.append(replace(part, table=part.table[:room]))
-            part = replace(part, table=part.table[room:])
-            room -= len(held[-1])
-            if not room:
+    missing = CHUNK_ROWS
+    for block in blocks:
+        while len(block):
+            held.append(replace(block, table=block.table[:missing]))
+            block = replace(block, table=block.table[missing:])
+            missing -= len(held[-1])
+            if not missing:
                 yield held
-                held, room = [], CHUNK_ROWS
+                held, missing = [], CHUNK_ROWS
     if held:
         yield held
 
 
-def join(parts: Sequence[Records]) -> Records:
+def join(blocks: Sequence[Records]) -> Records:
     """As one, with each column held by value. Columns that differ in type become text."""
 
     def joined(name: str) -> pa.Array:
-        pieces = [piece for part in parts for piece in part.table[name].chunks]
+        pieces = [piece for block in blocks for piece in block.table[name].chunks]
         if name == LINE:
             return pa.concat_arrays(pieces)
         try:
             pieces = pieces if name == SOURCE else [as_scalars(piece) for piece in pieces]
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
             problem = f"column {name!r} has the type {pieces[0].type}, which cannot be read"
-            raise InputError(f"{parts[0].place(0)}: {problem}. Convert or ignore it.") from None
+            raise InputError(f"{blocks[0].place(0)}: {problem}. Convert or ignore it.") from None
         if len({piece.type for piece in pieces}) > 1 and all(map(_fits_a_double, pieces)):
             pieces = [piece.cast(pa.float64()) for piece in pieces]
         elif len({piece.type for piece in pieces}) > 1:
             pieces = [each if each.type == pa.string() else as_ids(each) for each in pieces]
         return by_value(pa.chunked_array(pieces))
 
-    names = parts[0].table.column_names
-    return replace(
-        parts[0], table=pa.table(in_parallel(joined, names, rows=sum(map(len, parts))), names)
-    )
+    names = blocks[0].table.column_names
+    columns = in_parallel(joined, names, rows=sum(map(len, blocks)))
+    return replace(blocks[0], table=pa.table(columns, names))
 
 
 def as_scalars(cells: pa.Array) -> pa.Array:
@@ -219,13 +217,8 @@ def _from_pandas(series: Any) -> pa.Array:
     try:
         return pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError):  # Mixed types, or beyond 64 bits.
-        return pa.array(
-            series.astype(object).map(str, na_action="ignore"), pa.string(), from_pandas=True
-        )
-
-
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")
+        texts = series.astype(object).map(str, na_action="ignore")
+        return pa.array(texts, pa.string(), from_pandas=True)
 
 
 def _open_parquet(path: Path) -> Any:

@@ -44,7 +44,7 @@ class Criteo(DataModule):
         generated: Use a small generated log in Criteo's layout, to try things offline.
         root: The folder for the downloaded or the generated sample.
         counts: `bucketed` makes the counts categories. `log` is the classic set-up: their
-            logarithms, in the linear part only.
+            logarithms, in the linear block only.
         min_count: Categories with fewer training rows share their field's unknown feature.
         batch_size: Rows in a training step.
         split: How rows are held out: at `random`, or from the file's `tail`, which is the latest.
@@ -71,9 +71,8 @@ class Criteo(DataModule):
 
     @property
     def title(self) -> str:
-        return (
-            "generated data in Criteo's layout" if self.generated else f"Criteo ({self.path.name})"
-        )
+        real = f"Criteo ({self.path.name})"
+        return "generated data in Criteo's layout" if self.generated else real
 
     def sources(self) -> tuple[list[Path], None]:
         if not self.path.exists():
@@ -87,19 +86,16 @@ class Criteo(DataModule):
 
     def read(self) -> Iterator[Records]:
         layout = without_header(find_header(self.path, COLUMNS), COLUMNS)
-        for part in refuse_cut_off(self.path, read_delimited(self.path, layout)):
-            yield part.select(COLUMNS, self.path)
+        for block in refuse_cut_off(self.path, read_delimited(self.path, layout)):
+            yield block.select(COLUMNS, self.path)
 
     def targets(self, records: Records, splits: np.ndarray) -> dict[str, np.ndarray]:
         return {"labels": Classes("0", "1").read(records["label"])}
 
     def choose_fields(self, sample: Records) -> dict[str, Field]:
-        fields: dict[str, Field] = {
-            name: Number(name, "log", linear_only=True)
-            if self.counts == "log"
-            else Bucketed(name, 16)
-            for name in COUNTS
-        }
+        fields: dict[str, Field] = {name: Bucketed(name, 16) for name in COUNTS}
+        if self.counts == "log":
+            fields = {name: Number(name, "log", linear_only=True) for name in COUNTS}
         return fields | {name: Categorical(name, self.min_count) for name in CATEGORIES}
 
 

@@ -3,7 +3,6 @@
 import logging
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 logger = logging.getLogger(__name__)
@@ -51,16 +50,3 @@ def fetch_wheel(requirement: str, sha256: str, folder: Path) -> Path:
     if pooch.file_hash(str(wheel)) != sha256:
         raise UnavailableError(f"{requirement}: the wheel has the wrong checksum")
     return wheel
-
-
-def first_that_works(sources: Sequence[Callable[[], None]]) -> list[str]:
-    """Try the sources in turn. If none works, return why each failed."""
-    reasons = []
-    for source in sources:
-        try:
-            source()
-        except UnavailableError as reason:
-            reasons.append(f"  {reason}")
-        else:
-            return []
-    return reasons

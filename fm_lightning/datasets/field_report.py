@@ -94,7 +94,5 @@ def warn_of_leaks(encoder: Encoder, sample: Records, labels: np.ndarray) -> None
             scores = batch.values[:, slot].numpy()
         auroc = 0.5 + abs(roc_auc_score(labels[1::2], scores[1::2]) - 0.5)
         if auroc > SUSPICIOUS_AUROC:
-            warn(
-                f"{name!r} alone gives the label away (AUROC {auroc:.3f}). If it is not known "
-                f"before the click, leave it out with `data.ignore`.",
-            )
+            remedy = "If it is not known before the click, leave it out with `data.ignore`."
+            warn(f"{name!r} alone gives the label away (AUROC {auroc:.3f}). {remedy}")

@@ -1,6 +1,7 @@
 """Anyone's own log."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -12,17 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fm_lightning.data import leaks
+from fm_lightning.data.dataset import TaskName
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.hashing import combine, hash_ids
-from fm_lightning.data.module import DataModule, TaskName
+from fm_lightning.data.module import DataModule
 from fm_lightning.data.reading import Source, SourceLike, find_sheets, in_chunks
 from fm_lightning.data.splits import TEST, TRAIN, VAL, SplitMethod, group_keys
-from fm_lightning.datasets.field_report import (
-    describe_fields,
-    describe_left_out,
-    refuse_headerless,
-    warn_of_leaks,
-)
+from fm_lightning.datasets import field_report
 from fm_lightning.datasets.labels import Classes, as_targets, as_weights, contradicting_rate
 from fm_lightning.errors import InputError, printable, require
 from fm_lightning.features.categories import Cross
@@ -101,15 +98,12 @@ class Table(DataModule):
             require(test_path is not None, "data.test_path", None, "given with test_negative_rate")
         self.paths = {TRAIN: path, VAL: val_path, TEST: test_path}
         self.test_negative_rate = test_negative_rate
-        self.named = {
-            str(name): from_spec(str(name), spec) for name, spec in (fields or {}).items()
-        }
+        self.named = {str(k): from_spec(str(k), spec) for k, spec in (fields or {}).items()}
         self.left_out: list[str] = []
         self._shown = False
         if ignore is not None:
-            self.given["ignore"] = list(
-                map(str, [ignore] if isinstance(ignore, str | int) else ignore)
-            )
+            names = [ignore] if isinstance(ignore, str | int) else ignore
+            self.given["ignore"] = list(map(str, names))
         self.given |= {} if label is None else {"label": str(label)}
         self.given |= {"split_by": split_by} if split else {}
         self.use_options(self.options)
@@ -120,11 +114,9 @@ class Table(DataModule):
         self.weight, self.group_by = options["weight"], options["group_by"]
         self.ignore = options["ignore"] or []
         self.negative_rate = float(options["negative_rate"])
-        self.parse_options = ParseOptions(options["decimal"], options["date_format"])
+        self.parse_options = ParseOptions(decimal := options["decimal"], options["date_format"])
         _require_rate(self.negative_rate, "negative_rate")
-        require(
-            options["decimal"] in (None, ".", ","), "data.decimal", options["decimal"], ". or ,"
-        )
+        require(decimal in (None, ".", ","), "data.decimal", decimal, ". or ,")
         require(self.task in get_args(TaskName), "data.task", self.task, "binary or regression")
         for_clicks = self.positive is not None or self.group_by or min(self.negative_rates) < 1
         if self.task == "regression" and for_clicks:
@@ -151,14 +143,10 @@ class Table(DataModule):
         wanted = [self.label, *(name for field in self.named.values() for name in field.columns)]
         given = {split: path for split, path in self.paths.items() if path is not None}
         sources = {split: find_sheets(path, wanted, ROLES[split]) for split, path in given.items()}
-        seen: set[Path] = set()
-        for source in (source for some in sources.values() for source in some):
-            if isinstance(source.data, Path):
-                if source.data.resolve() in seen:
-                    raise InputError(
-                        f"{source.title} is given twice: a row cannot train and be held out."
-                    )
-                seen.add(source.data.resolve())
+        files = (file for some in sources.values() for source in some for file in source.files)
+        for file, times in Counter(map(Path.resolve, files)).items():
+            if times > 1:
+                raise InputError(f"{file} is given twice: a row cannot train and be held out.")
         return sources
 
     def _own_name(self, name: str, option: str) -> str:
@@ -205,7 +193,7 @@ class Table(DataModule):
             for source in sources:
                 for records in source.read(self.columns):
                     if source.layout and not rows:
-                        refuse_headerless(records, self.roles["label"], source)
+                        field_report.refuse_headerless(records, self.roles["label"], source)
                     rows += len(records)
                     yield records
             if not rows:
@@ -291,9 +279,8 @@ class Table(DataModule):
             raise InputError(f"{self.title} has over {MOST_FIELDS:,} columns. Use `data.ignore`.")
         weights = as_weights(sample[self.roles["weight"]]) if self.weight else None
         evidence = Evidence(self._labels(sample), weights)
-        fields, self.left_out = complete_fields(
-            self.named, self.candidates, sample, evidence, self._is_unique
-        )
+        given = self.named, self.candidates, sample
+        fields, self.left_out = complete_fields(*given, evidence, self._is_unique)
         if not (fields := self._unless_ignored(fields)):
             raise InputError(f"{self.title} has no column to learn from.")
         # By name, so that the order of the file's columns makes no difference.
@@ -320,11 +307,11 @@ class Table(DataModule):
         self._shown = True
         labels = self._labels(self.sample)
         high = labels > np.median(labels) if self.task == "regression" else labels
-        warn_of_leaks(self.encoder, self.sample, high)
+        field_report.warn_of_leaks(self.encoder, self.sample, high)
         headers = [source.names for some in self.inputs.values() for source in some]
-        left_out = describe_left_out(self.left_out, headers)
+        left_out = field_report.describe_left_out(self.left_out, headers)
         validation = self.encoded(self.encoder).splits[VAL]
-        fields = describe_fields(self.encoder, self.sample, validation)
+        fields = field_report.describe_fields(self.encoder, self.sample, validation)
         print(printable("\n".join(["", fields, *left_out])))
 
     def settled_options(self) -> dict[str, Any]:

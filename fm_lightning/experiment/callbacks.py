@@ -45,10 +45,8 @@ class SaveLast(Checkpoint):
     def __init__(self, path: Path, minutes: float) -> None:
         self.path, self.minutes, self.saved_at = path, minutes, time.monotonic()
 
-    def on_train_batch_start(
-        self, trainer: Trainer, model: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if trainer.world_size > 1 and batch_idx % 20:  # Agreeing on the time has its cost.
+    def on_train_batch_start(self, trainer: Trainer, model: Any, batch: Any, index: int) -> None:
+        if trainer.world_size > 1 and index % 20:  # Agreeing on the time has its cost.
             return
         if trainer.strategy.broadcast(time.monotonic() > self.saved_at + 60 * self.minutes):
             self.save_last(trainer)
@@ -115,9 +113,7 @@ class BestAndLast(SaveLast):
             self.metrics = {k: v.item() for k, v in logged if validated or k.startswith("train/")}
         loss = self.metrics.get(self.monitor, math.inf)
         if self.monitor not in self.best or loss < self.best[self.monitor]:
-            self.run.checkpoint("final-unfinished").unlink(
-                missing_ok=True
-            )  # It had the old length.
+            self.run.checkpoint("final-unfinished").unlink(missing_ok=True)  # Of the old best.
             trainer.save_checkpoint(self.run.best)
             self.best, self.best_step = self.metrics, self.step
         self.save_last(trainer)
@@ -141,31 +137,12 @@ class ValidateWithinEpoch(Callback):
     times: int
     counts_steps = False
 
-    def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:
-        stride = _longest_call(trainer, model)
+    def on_train_batch_end(self, trainer: Any, model: Any, *_: Any) -> None:
+        # Only where the longest call would end, so that any steps per call give one result.
+        size = model.data.batch_size
+        stride = size * steps_in_a_call(size, trainer.log_every_n_steps)
         period = stride * math.ceil(model.rows_in_epoch / self.times / stride)
         validate_next(trainer, model.cursor.row % period == 0 and not model.sweeps_per_epoch)
-
-
-@dataclass(eq=False)
-class StopAfter(Callback):
-    """Stop after a number of epochs that need not be whole."""
-
-    epochs: float
-    counts_steps = False
-
-    def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:
-        whole_call = model.sweeps_per_epoch or model.cursor.row % _longest_call(trainer, model) == 0
-        trainer.should_stop |= bool(whole_call and model.epochs_done >= self.epochs)
-
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self.on_train_batch_end(trainer, pl_module)  # It may have been saved at its very end.
-
-
-def _longest_call(trainer: Any, model: Any) -> int:
-    """Its rows. Acting only at their multiples gives one result for any steps per call."""
-    size = model.data.batch_size
-    return size * steps_in_a_call(size, trainer.log_every_n_steps)
 
 
 class Interrupted(KeyboardInterrupt):

@@ -1,17 +1,20 @@
 """The weights to ship: the same fit once more, on the held-out rows as well."""
 
+import math
 import warnings
 from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, WeightAveraging
 
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.splits import TRAIN
 from fm_lightning.errors import InputWarning
 from fm_lightning.experiment import report
-from fm_lightning.experiment.callbacks import SaveLast, StopAfter, stopping_on_signals
+from fm_lightning.experiment.callbacks import SaveLast, stopping_on_signals
 from fm_lightning.experiment.progress import Progress
 from fm_lightning.experiment.runs import Run
 from fm_lightning.experiment.trainers import listed, make_trainer
@@ -19,44 +22,70 @@ from fm_lightning.models.base import Model
 from fm_lightning.training.checkpoint import read_checkpoint
 
 KEPT_OPTIONS = {"accelerator", "strategy", "devices", "num_nodes", "precision", "plugins"}
-KEPT_OPTIONS |= {
-    "accumulate_grad_batches",
-    "limit_train_batches",
-    "log_every_n_steps",
-    "deterministic",
-}
+KEPT_OPTIONS |= {"accumulate_grad_batches", "limit_train_batches", "deterministic"}
 """The Trainer's options that say how to take steps, and not when to stop or what to log."""
+KEPT_CALLBACKS = WeightAveraging, GradientAccumulationScheduler
+"""Those that change the weights. Others may wait for validation metrics."""
+SETTLING_STEPS = 16
+"""With fewer, a fit of one epoch on a small log ends while its mean score still swings."""
+
+
+@dataclass(eq=False)
+class Schedule(Callback):
+    """Stop after so many epochs, and lower the rates from a third to 0 in the last `settling`.
+
+    No validation picks a lucky step here, so the weights have to settle by themselves.
+    """
+
+    epochs: float
+    settling: float
+    share: float
+    """The first fit's rows over these. The same prior is a lighter penalty on more rows."""
+    rates: list[float] = field(default_factory=list)
+    counts_steps = False
+
+    def on_train_start(self, trainer: Trainer, model: Any) -> None:
+        model.table.l2_linear *= self.share
+        model.table.l2_factors *= self.share
+        self.on_train_batch_end(trainer, model)  # It may have been saved at its very end.
+
+    def on_train_batch_start(self, trainer: Trainer, model: Any, *_: Any) -> None:
+        groups, left = trainer.optimizers[0].param_groups, self.epochs - model.epochs_done
+        self.rates = self.rates or [group["lr"] for group in groups]
+        for group, rate in zip(groups, self.rates, strict=True):
+            group["lr"] = rate if left > self.settling else rate * max(0, left) / self.settling / 3
+
+    def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:
+        trainer.should_stop |= model.epochs_done >= self.epochs
 
 
 def final_options(options: dict[str, Any]) -> dict[str, Any]:
-    """The Trainer's options for the final fit, with unused copies of callbacks that change weights.
-
-    Other callbacks are left out, since they may wait for validation metrics.
-    """
-    kinds = WeightAveraging, GradientAccumulationScheduler
-    callbacks = [
-        deepcopy(each) for each in listed(options.get("callbacks")) if isinstance(each, kinds)
-    ]
+    """The Trainer's options for the final fit, with copies of the callbacks before their use."""
+    callbacks = [c for c in listed(options.get("callbacks")) if isinstance(c, KEPT_CALLBACKS)]
     kept = {name: value for name, value in options.items() if name in KEPT_OPTIONS}
-    return kept | {"callbacks": callbacks, "max_epochs": -1}
+    return kept | {"callbacks": deepcopy(callbacks), "max_epochs": -1}
 
 
 def fit_final(
     origin: Model, best: Model, data: DataModule, options: dict[str, Any], run: Run, minutes: float
 ) -> None:
-    """Train the model that the run began with for as many epochs as the best weights had."""
-    epochs, whole = max(1, best.epochs_done), data.with_all_rows()
+    """Train the model that the run began with for about as many epochs as the best had."""
+    done, whole = max(1, best.epochs_done), data.with_all_rows()
     origin.chosen, unfinished = dict(best.chosen), run.checkpoint("final-unfinished")
     if resumed := unfinished.exists():
         origin.restore(read_checkpoint(unfinished))
     origin.prepare(whole, resumed)
-    report.say(
-        f"\nTraining the final weights on all {whole.sizes[TRAIN]:,} rows, to epoch {epochs:.3g}."
-    )
+    steps = math.ceil((rows := whole.sizes[TRAIN]) / data.batch_size)
+    settling = max(done / 3, 0 if best.sweeps_per_epoch else SETTLING_STEPS / steps)
+    epochs = 2 * done / 3 + settling
+    report.say(f"\nTraining the final weights on all {rows:,} rows, to epoch {epochs:.3g}.")
+    # A call takes that many steps at most, and the rates are to change some 30 times.
+    options["log_every_n_steps"] = min(50, 1 + int(epochs * steps / 30))
+    schedule = Schedule(epochs, settling, data.sizes[TRAIN] / rows)
     with torch.random.fork_rng([]), stopping_on_signals(run) as signals, warnings.catch_warnings():
         warnings.simplefilter("ignore", InputWarning)  # The first fit has given them.
         torch.manual_seed(best.cursor.seed)  # The same whether or not the run was resumed.
-        callbacks = StopAfter(epochs), SaveLast(unfinished, minutes), Progress(lines=False), signals
+        callbacks = schedule, SaveLast(unfinished, minutes), Progress(lines=False), signals
         trainer = make_trainer(origin, options, run.folder, callbacks)
         trainer.fit(origin, whole, ckpt_path=unfinished if resumed else None, weights_only=True)
     trainer.save_checkpoint(run.final)

@@ -7,8 +7,9 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import lightning as L
 import yaml
+from lightning import Trainer
+from lightning.pytorch import seed_everything as set_seed
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -45,11 +46,11 @@ def fit(
     With a model that has been trained, it is a warm start. The model ends with the best weights.
 
     Args:
-        name: The runs' folder, under `default_root_dir` or `runs`. By default such as fm_table.
-        ckpt_path: A checkpoint to resume. `last` is that of the newest run of this name.
-        patience: Stop after this many validations with no lower loss. None never stops.
+        name: The runs' folder. By default the config file's name, or such as fm_table.
+        ckpt_path: A checkpoint, or `best`, `last` or `final` of the newest run. A fit resumes it.
+        patience: Stop after this many validations with no lower loss. None or null never does.
         save_minutes: How often a long epoch saves last.ckpt.
-        final: Whether to train final.ckpt.
+        final: Whether to go on to final.ckpt, which has learned from every row.
         seed_everything: The seed. None leaves the random state as it is.
         config: What to save as config.yaml, in place of these arguments.
         options: Those of Lightning's Trainer, such as `max_epochs`.
@@ -61,11 +62,9 @@ def fit(
     path = find_checkpoint(ckpt_path, runs) if ckpt_path else _requeued(runs, config)
     run = path and Run.holding(path)
     if run and not config.get("warm_start"):
-        config = config | {
-            "warm_start": yaml.safe_load(run.config.read_text("utf-8")).get("warm_start")
-        }
+        config = config | {"warm_start": yaml.safe_load(run.config.read_bytes()).get("warm_start")}
     if seed_everything is not None:
-        L.seed_everything(seed_everything, verbose=False)
+        set_seed(seed_everything, verbose=False)
 
     # Before a folder is made, so that a mistake in the data leaves no empty run behind.
     origin, first_step = deepcopy(model), 0
@@ -80,9 +79,8 @@ def fit(
 
     if options.get("fast_dev_run") or options.get("enable_checkpointing") is False:
         run = Run(runs)  # It saves nothing, so the last weights stand in for the best.
-        _train(
-            trainer := make_trainer(model, options, runs, callbacks), model, data, path, first_step
-        )
+        trainer = make_trainer(model, options, runs, callbacks)
+        _train(trainer, model, data, path, first_step)
         run.metrics, run.predictor = evaluate(trainer, model, data, "test"), Predictor(model)
         report.say(report.results(model, data, "test", run.metrics))
         return run
@@ -97,7 +95,10 @@ def fit(
         trainer = make_trainer(model, options, run.folder, [*callbacks, signals], loggers)
         _train(trainer, model, data, path, first_step)
     model.restore(read_checkpoint(run.best))
-    run.metrics = saver.best | _test(trainer, model, origin, data, options, saver)
+    run.metrics = saver.best | {f"chosen/{name}": value for name, value in model.chosen.items()}
+    if saver.monitor not in saver.best and not model.trains_on_validation:
+        run.metrics |= evaluate(trainer, model, data, "val")
+    run.metrics |= _test(trainer, model, origin, data, options)
     if trainer.is_global_zero:
         with replacing(run.folder / "metrics.json") as partial:
             partial.write_text(json.dumps(dict(sorted(run.metrics.items())), indent=2) + "\n")
@@ -111,9 +112,7 @@ def fit(
     return run
 
 
-def _train(
-    trainer: L.Trainer, model: Model, data: DataModule, path: Path | None, step: int
-) -> None:
+def _train(trainer: Trainer, model: Model, data: DataModule, path: Path | None, step: int) -> None:
     if path:
         report.say(f"Resuming {path} from step {step:,}.")
     try:
@@ -129,24 +128,17 @@ def _train(
 
 
 def _test(
-    trainer: L.Trainer,
-    model: Model,
-    origin: Model,
-    data: DataModule,
-    options: dict[str, Any],
-    saver: BestAndLast,
+    trainer: Trainer, model: Model, origin: Model, data: DataModule, options: dict[str, Any]
 ) -> dict[str, float]:
     """Test the model beside the one it started from, if that was trained, and show the result."""
-    old, metrics = {}, {f"chosen/{name}": value for name, value in model.chosen.items()}
-    if saver.monitor not in saver.best and not model.trains_on_validation:
-        metrics |= evaluate(trainer, model, data, "val")
+    old, folder = {}, Path(trainer.default_root_dir)
     if origin.trained:
         unwatched = options | {"callbacks": None, "logger": None}
         with warnings.catch_warnings(action="ignore"):  # The new model's are enough.
-            old = evaluate(make_trainer(model, unwatched, saver.run.folder), origin, data, "test")
+            old = evaluate(make_trainer(model, unwatched, folder), origin, data, "test")
     if tested := evaluate(trainer, model, data, "test"):
         report.say(report.results(model, data, "test", tested, old))
-    return metrics | tested | {f"old/{name}": value for name, value in old.items()}
+    return tested | {f"old/{name}": value for name, value in old.items()}
 
 
 def _config(model: Model, data: DataModule, options: dict[str, Any]) -> dict[str, Any]:
@@ -162,8 +154,8 @@ def _config(model: Model, data: DataModule, options: dict[str, Any]) -> dict[str
 
     trainer = {name: v for name, v in options.items() if name not in ("callbacks", "plugins")}
     config = {"model": entry(model, model.hparams), "data": entry(data, data.arguments)}
-    config |= {"trainer": trainer}
-    return json.loads(json.dumps(config | {"warm_start": model.loaded_from}, default=plain))
+    others = {"trainer": trainer, "warm_start": model.loaded_from}
+    return json.loads(json.dumps(config | others, default=plain))
 
 
 def settled(config: dict[str, Any], data: DataModule) -> dict[str, Any]:

@@ -17,17 +17,12 @@ class Progress(ProgressBar):
     def disable(self) -> None:
         self.is_enabled = False
 
-    def enable(self) -> None:
-        self.is_enabled = True
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *others: Any) -> None:
         if self._bar is None:
             self._bar = tqdm(
                 desc=f"epoch {trainer.current_epoch + 1}",
                 total=trainer.num_training_batches,
-                initial=batch_idx,
+                initial=others[-1],  # The batch's number.
                 bar_format="{desc} {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}",
                 leave=False,
                 disable=None if self.is_enabled else True,

@@ -12,11 +12,9 @@ from fm_lightning.experiment.runs import Run
 from fm_lightning.models.base import Model
 
 Metrics = Mapping[str, float]
-MORE = {
-    "normalized_entropy": "normalized entropy",
-    "calibration": "calibration",
-    "group_auroc": "AUROC within groups",
-}
+MORE = {"normalized_entropy": "normalized entropy", "calibration": "calibration"}
+MORE |= {"group_auroc": "AUROC within groups"}
+STAGES = {"val": ("Validation", VAL), "test": ("Test", TEST)}
 
 
 @rank_zero_only
@@ -36,10 +34,7 @@ def results(
     model: Model, data: DataModule, stage: str, metrics: Metrics, old: Metrics | None = None
 ) -> str:
     """The model's metrics beside any old model's, and those of a constant prediction."""
-    columns, (rows, split) = (
-        model.task.titles,
-        {"val": ("Validation", VAL), "test": ("Test", TEST)}[stage],
-    )
+    columns, (rows, split) = model.task.titles, STAGES[stage]
     lines = [f"\n{rows} rows of {data.split_title(split)}"]
     lines.append(" " * 10 + "".join(f"{name:>10}" for name in columns.values()))
     for name, row in ((type(model).__name__, metrics), ("old model", old)):
@@ -48,9 +43,8 @@ def results(
     more = {name: metrics.get(f"{stage}/{key}") for key, name in MORE.items()}
     if listed := [f"{name} {value:.4f}" for name, value in more.items() if value is not None]:
         lines.append(f"({', '.join(listed)})")
-    lines.append(
-        f"The constant is the training rows' {'click rate' if model.task.logistic else 'mean'}."
-    )
+    constant = "click rate" if model.task.logistic else "mean"
+    lines.append(f"The constant is the training rows' {constant}.")
     if f"{stage}/normalized_entropy" in metrics:
         lines[-1] += " Normalized entropy is against the test rows' own."
     return "\n".join(lines)

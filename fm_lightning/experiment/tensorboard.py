@@ -3,6 +3,7 @@
 import shutil
 from collections import deque
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,7 @@ class RunLogger(TensorBoardLogger):
         given = {k: v for k, v in (data.arguments | data.options).items() if not hasattr(v, "iloc")}
         self.settings = {"model": type(model).__name__, "data": data.title}
         self.settings |= {f"source/{name}": value for name, value in given.items()}
-        self.compared = [
-            f"{stage}/{k}" for stage in ("test", "val") for k in TASKS[data.task].titles
-        ]
+        self.compared = list(map("/".join, product(("test", "val"), TASKS[data.task].titles)))
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, *_args: Any, **_kwargs: Any) -> None:
@@ -45,10 +44,8 @@ class RunLogger(TensorBoardLogger):
 
         if not self.hparams:
             self.hparams = self.settings | dict(params)
-            plain = {
-                k: v if isinstance(v, int | float) else str(v) for k, v in self.hparams.items()
-            }
-            for summary in hparams(plain, dict.fromkeys(self.compared)):
+            texts = {k: str(v) for k, v in self.hparams.items() if not isinstance(v, int | float)}
+            for summary in hparams(self.hparams | texts, dict.fromkeys(self.compared)):
                 self.experiment.file_writer.add_summary(summary)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -68,15 +65,14 @@ def _draw_pairs(writer: Any, model: Model, sample: Records, step: int) -> None:
     deque(explainer.explain(some), maxlen=0)
     spreads = explainer.importance()
     names = [name for name in spreads if name in explainer.fields][:MOST_FIELDS]
-    grid = [
-        [spreads.get(f"{a} × {b}", spreads.get(f"{b} × {a}", np.nan)) for a in names] for b in names
-    ]
+    grid = np.array([[spreads.get(f"{a} × {b}", np.nan) for a in names] for b in names])
     if np.isnan(grid).all():
         return
     side = 3.5 + 0.12 * len(names)
     figure = Figure((side + 1, side), dpi=110, layout="constrained")
     axes = figure.add_subplot()
-    figure.colorbar(axes.imshow(grid, vmin=0), label="standard deviation of the pair's term")
+    image = axes.imshow(np.fmax(grid, grid.T), vmin=0)
+    figure.colorbar(image, label="standard deviation of the pair's term")
     labels = [name[:24].replace("$", r"\$") for name in names]
     axes.set_xticks(range(len(names)), labels, rotation=90, fontsize=8)
     axes.set_yticks(range(len(names)), labels, fontsize=8)
@@ -91,9 +87,7 @@ def _project_vectors(writer: Any, model: Model) -> None:
     for (name, field), offset in zip(encoder.fields.items(), encoder.offsets, strict=True):
         values = field.labels()[:most] if field.interacts else []
         rows += range(offset + 1, offset + 1 + len(values))
-        labels += [
-            [" ".join(text.split()) or "(blank)" for text in (value, name)] for value in values
-        ]
+        labels += [[" ".join(it.split()) or "(blank)" for it in (value, name)] for value in values]
     if model.rank > 1 and rows:
         shutil.rmtree(Path(writer.log_dir, "00000"), ignore_errors=True)  # Of before a resume.
         vectors = model.table.gather(torch.tensor(rows))[1].detach().cpu()

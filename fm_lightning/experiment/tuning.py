@@ -39,24 +39,14 @@ def tune(
         from optuna.trial import TrialState
     require(trials >= 1, "command.trials", trials, "at least 1")
     space = {name: each for name, each in model.search_space.items() if name not in fixed}
-    given: dict[str, Any] = dict(model.hparams) | (
-        {"train_on_validation": False} if model.trains_on_validation else {}
-    )
+    given: dict[str, Any] = dict(model.hparams)
+    given |= {"train_on_validation": False} if model.trains_on_validation else {}
     options = options | {"callbacks": None, "logger": None, "enable_progress_bar": False}
     checksum = model.prepare(data).encoded.checksum
     report.say(report.describe(data))
     data.show_fields()
-    problem = (
-        type(model).__name__,
-        given,
-        space,
-        checksum,
-        data.sizes,
-        data.batch_size,
-        options,
-        patience,
-    )
-    study = _open_study(folder / "tune.log", digest(problem))
+    problem = type(model).__name__, given, space, checksum, data.sizes, data.batch_size
+    study = _open_study(folder / "tune.log", digest(*problem, options, patience))
     print(f"\n{'trial':>5}{monitor(data):>10}  settings")
     while (done := len(study.get_trials(False, (TrialState.COMPLETE, TrialState.PRUNED)))) < trials:
         # Seeded by the count, so that a resumed search does not draw its first trials again.
@@ -82,9 +72,8 @@ def tune(
             trial.set_user_attr(name, value)
         study.tell(trial, *(None, TrialState.PRUNED) if watcher.pruned else (watcher.lowest,))
         listed = ", ".join(f"{name} {v:.2g}" for name, v in settings.items() if v is not None)
-        print(
-            f"{done + 1:5}{'pruned' if watcher.pruned else f'{watcher.lowest:.4f}':>10}  {listed}"
-        )
+        result = "pruned" if watcher.pruned else f"{watcher.lowest:.4f}"
+        print(f"{done + 1:5}{result:>10}  {listed}")
     if not study.get_trials(False, [TrialState.COMPLETE]):
         raise InputError("Every trial diverged. Lower `model.learning_rate`.")
     print(f"\nBest {monitor(data)}: {study.best_value:.4f}.")

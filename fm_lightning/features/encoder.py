@@ -19,7 +19,6 @@ from fm_lightning.features.kinds import KINDS
 from fm_lightning.features.records import Records
 from fm_lightning.threads import in_parallel
 
-FORMAT = 1
 MOST_FIELDS, MOST_FEATURES = 1000, 2**31 - 2**16
 
 
@@ -32,19 +31,15 @@ class Encoder:
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
         if len(fields) > MOST_FIELDS:
-            raise InputError(
-                f"{len(fields):,} fields are over the limit of {MOST_FIELDS:,}. "
-                "Ignore some, or make them one list."
-            )
+            problem = f"{len(fields):,} fields are over the limit of {MOST_FIELDS:,}."
+            raise InputError(f"{problem} Ignore some, or make them one list.")
         ordered = sorted(fields.items(), key=lambda item: (item[1].interacts, item[1].multi_valued))
         self.fields = dict(ordered)
         self.sizes = [field.size for field in self.fields.values()]
         *self.offsets, self.size = accumulate(self.sizes, initial=0)
         if self.size > MOST_FEATURES:
-            raise InputError(
-                f"{self.size:,} features are over the limit of {MOST_FEATURES:,}. "
-                "Use fewer `buckets`."
-            )
+            problem = f"{self.size:,} features are over the limit of {MOST_FEATURES:,}."
+            raise InputError(f"{problem} Use fewer `buckets`.")
         self.linear_only = sum(not field.interacts for field in self.fields.values())
 
     @classmethod
@@ -78,10 +73,8 @@ class Encoder:
         return list(dict.fromkeys(c for field in self.fields.values() for c in field.columns))
 
     def encode(self, records: Records) -> Rows:
-        fields, rows = self.fields.values(), len(records)
-        return self.assemble(
-            in_parallel(lambda each: each.encode(records), fields, rows=rows), rows
-        )
+        encoded = in_parallel(lambda f: f.encode(records), self.fields.values(), rows=len(records))
+        return self.assemble(encoded, len(records))
 
     def assemble(self, encoded: list[Features], rows: int) -> Rows:
         """From each field's own features to the table's rows."""
@@ -90,9 +83,8 @@ class Encoder:
         for field, offset, each in zip(self.fields.values(), self.offsets, encoded, strict=True):
             if field.multi_valued:
                 indices, values, starts, lengths = map(torch.tensor, each)
-                lists.append(
-                    Ragged(_placed(indices, field.size, offset), starts, lengths, values.float())
-                )
+                indices = _placed(indices, field.size, offset)
+                lists.append(Ragged(indices, starts, lengths, values.float()))
             else:
                 singles.append(each)
         indices = _side_by_side([each.indices for each in singles], rows, np.int32)
@@ -114,24 +106,19 @@ class Encoder:
         return counts
 
     @cached_property
-    def state(self) -> dict[str, Any]:
-        """All that `from_state` needs. JSON, since a million ids unpickle slowly one by one."""
+    def json(self) -> str:
+        """All that `from_json` needs. A million ids would unpickle slowly, one by one."""
         fields = {
             name: {"kind": field.kind}
             | {each.name: getattr(field, each.name) for each in dataclasses.fields(field)}
             for name, field in self.fields.items()
         }
-        return {"format": FORMAT, "fields": json.dumps(fields)}
+        return json.dumps(fields)
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> Self:
-        if state["format"] != FORMAT:
-            raise InputError(
-                f"The checkpoint's encoder has format {state['format']}, and this version "
-                f"reads format {FORMAT}. Upgrade fm-lightning."
-            )
+    def from_json(cls, text: str) -> Self:
         fields = {}
-        for name, stored in json.loads(state["fields"]).items():
+        for name, stored in json.loads(text).items():
             kind = KINDS[stored.pop("kind")]
             own = (each for each in dataclasses.fields(kind) if each.name in stored)
             settings = {each.name: stored[each.name] for each in own if each.init}

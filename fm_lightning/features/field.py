@@ -37,7 +37,7 @@ class Features(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Features":
         indices = self.indices.take(rows) if self.starts is None else self.indices
-        return Features(indices, *(part if part is None else part.take(rows) for part in self[1:]))
+        return Features(indices, *(each if each is None else each.take(rows) for each in self[1:]))
 
 
 @dataclass

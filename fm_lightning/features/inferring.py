@@ -9,31 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fm_lightning.features import parsing, times
 from fm_lightning.features.categories import Categorical
 from fm_lightning.features.evidence import CONVINCING, Evidence
 from fm_lightning.features.field import Field
 from fm_lightning.features.lists import List, evident_separator, is_list
 from fm_lightning.features.numbers import Amount, Bucketed
-from fm_lightning.features.parsing import (
-    Reading,
-    as_ids,
-    evident_mark,
-    number_readings,
-    without_blanks,
-    without_unit,
-)
+from fm_lightning.features.parsing import Reading, as_ids, number_readings, without_blanks
 from fm_lightning.features.records import Column, Records, plain
-from fm_lightning.features.times import (
-    EARLIEST,
-    NO_DATE,
-    SPREADSHEET_1970,
-    Hour,
-    TimePart,
-    Weekday,
-    as_times,
-    evident_format,
-    time_readings,
-)
+from fm_lightning.features.times import Hour, TimePart, Weekday
 
 ID_NAME = re.compile(
     r"(?<!pa)(?<!b)id$|(^|_)(id|code|key|zip|zipcode|sku|user|item|product|customer|movie|ad"
@@ -86,10 +70,10 @@ def complete_fields(
 def _with_spelling(field: Field, column: Column) -> Field:
     """Note how the training rows are written, which settles later rows that leave it open."""
     if isinstance(field, TimePart):
-        return replace(field, date_format=field.date_format or evident_format(column))
+        return replace(field, date_format=field.date_format or times.evident_format(column))
     if isinstance(field, Amount):
         unit = field.unit or _evident_unit(column)
-        decimal = field.decimal or evident_mark(without_unit(column, unit))
+        decimal = field.decimal or parsing.evident_mark(parsing.without_unit(column, unit))
         return replace(field, unit=unit, decimal=decimal)
     return field
 
@@ -115,15 +99,15 @@ def infer_fields(column: Column, evidence: Evidence) -> dict[str, Field]:
         return {name: List(name)}
     numbers = _mostly(column, number_readings(column), present)
     if _is_time(column, present, numbers, evidence):
-        seconds = as_times(column)[present]
+        seconds = times.as_times(column)[present]
         parts: list[type[TimePart]] = [Hour, Weekday] if (seconds % 86400).any() else [Weekday]
-        if (seconds // 86400 == NO_DATE).all():
+        if (seconds // 86400 == times.NO_DATE).all():
             parts = [Hour]
         return {f"{name}_{part.kind}": part(name) for part in parts}
     if numbers is not None:
         return _for_numbers(column, numbers, evidence, as_id)
     if unit := _evident_unit(column):
-        numbers = _mostly(column, number_readings(without_unit(column, unit)), present)
+        numbers = _mostly(column, number_readings(parsing.without_unit(column, unit)), present)
         if numbers is None or (numbers % 1 > 0).any() or not unit.isalpha():
             # Mixed units are then refused, where a category would hide them.
             return {name: Bucketed(name)} if len(present) > FEW else as_id
@@ -180,13 +164,14 @@ def _is_time(
             return True  # If it cannot be read, the error asks for its format.
         if not (dated or stated or (clocked and len(present) > FEW)):
             return False
-    elif not (numbers > SPREADSHEET_1970).any():
+    elif not (numbers > times.SPREADSHEET_1970).any():
         return False
-    seconds = _mostly(column, time_readings(column), present)
+    seconds = _mostly(column, times.time_readings(column), present)
     if seconds is None or numbers is None:
         return seconds is not None
     periodic = max(evidence.of_groups(column, k("").part(seconds)) for k in (Hour, Weekday))
-    if np.nanmax(numbers) < EARLIEST and periodic < evidence.of_order(column, numbers) > CONVINCING:
+    small = np.nanmax(numbers) < times.EARLIEST
+    if small and evidence.of_order(column, numbers) > max(periodic, CONVINCING):
         return False  # As large as day numbers or dates, and yet amounts.
     if periodic > CONVINCING:
         return True

@@ -117,10 +117,8 @@ def evident_separator(column: Column) -> str | None:
         if _share(column, pc.match_substring(column.values, separator)) >= 0.05:
             items, lengths = List(column.name, separator=separator).split(column)
             counts = pc.value_counts(items).field("counts").to_numpy()
-            # "Paris, France" among a few such names is one value.
-            if counts[counts > 1].sum() >= 0.2 * len(items) and (
-                np.ptp(lengths) or len(lengths) > 64
-            ):
+            varied = np.ptp(lengths) or len(lengths) > 64  # "Paris, France" among few is one value.
+            if varied and counts[counts > 1].sum() >= 0.2 * len(items):
                 return separator
     return None
 

@@ -59,10 +59,7 @@ class Amount(Field):
             # The extremes, and each common number, stay as they are.
             starts = np.unique([0, 1, *steps, *(steps + 1), len(numbers) - 1])
             starts = starts[starts < len(numbers)]
-            sums, counts = (
-                np.add.reduceat(numbers * counts, starts),
-                np.add.reduceat(counts, starts),
-            )
+            sums, counts = (np.add.reduceat(each, starts) for each in (numbers * counts, counts))
             numbers = sums / counts
         return Tally(pa.array(numbers), counts)
 

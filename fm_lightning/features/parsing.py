@@ -67,9 +67,8 @@ def as_numbers(column: Column, usual_mark: str | None = None, remedy: str = "") 
 
 def evident_mark(column: Column) -> str | None:
     """The decimal mark, if it is stated or a comma among the numbers shows it."""
-    if (stated := column.records.parse_options.decimal) or len(
-        readings := number_readings(column)
-    ) < 2:
+    stated = column.records.parse_options.decimal
+    if stated or len(readings := number_readings(column)) < 2:
         return stated
     fitting = [mark for mark, (_, failed) in zip(".,", readings, strict=True) if not failed.any()]
     return fitting[0] if len(fitting) == 1 else None

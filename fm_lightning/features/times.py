@@ -11,15 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fm_lightning.errors import InputError
+from fm_lightning.features import parsing
 from fm_lightning.features.categories import Categorical
-from fm_lightning.features.parsing import (
-    Reading,
-    agreed,
-    as_ids,
-    doubles_of,
-    number_readings,
-    without_blanks,
-)
+from fm_lightning.features.parsing import Reading, as_ids, doubles_of, without_blanks
 from fm_lightning.features.records import Column, Records
 
 EARLIEST, LATEST = 3e8, 4.2e9
@@ -38,7 +32,7 @@ SHORT_YEAR = r"^(\d\d?/\d\d?/|\d\d[.-]\d\d[.-]|\d\d?[ -][A-Za-z]{3,9}[ -])(\d\d)
 def as_times(column: Column, date_format: str | None = None) -> np.ndarray:
     """The distinct values as seconds since 1970, with NaN for the missing ones."""
     remedy = "Set the option `date_format`, such as %d/%m/%Y or '%m/%d/%Y %H:%M'."
-    return agreed(
+    return parsing.agreed(
         column,
         time_readings(column, date_format),
         unreadable=f"which is not a time, or not spelt as the others are. {remedy}",
@@ -58,7 +52,7 @@ def time_readings(column: Column, date_format: str | None = None) -> list[Readin
         return readings
     if compact := _compact(text):
         return [compact]
-    numbers, failed = number_readings(column)[0]
+    numbers, failed = parsing.number_readings(column)[0]
     if failed.sum() <= len(failed) // 2:
         return [*readings, _from_epoch(numbers, failed)]
     iso = _read(text, "ISO8601")

@@ -38,9 +38,7 @@ class Explainer:
     def contributions(self, batch: Batch) -> Tensor:
         """(rows, terms)"""
         model, task = self.model, self.model.task
-        weights, vectors = (
-            each.double() for each in model.table.gather(batch.indices, batch.values)
-        )
+        weights, vectors = map(Tensor.double, model.table.gather(batch.indices, batch.values))
         spans = [slice(*span) for span in neighbours(batch.bounds)]
         within = torch.stack([pairwise(vectors[:, span]) for span in spans], 1)
         fields = torch.stack([weights[:, span].sum(1) for span in spans], 1)

@@ -21,17 +21,7 @@ from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
 from fm_lightning.features.records import ITEM
 from fm_lightning.files import replacing
-from fm_lightning.inference.onnx_fields import (
-    FORMS,
-    LIST,
-    NUMBER,
-    TEXT,
-    TIME,
-    Graph,
-    encode,
-    form_of,
-    refuse_inherited_nodes,
-)
+from fm_lightning.inference.onnx_fields import FORMS, LIST, NUMBER, TEXT, TIME, Graph, form_of
 from fm_lightning.models.base import Model
 from fm_lightning.nn.interactions import pairwise
 from fm_lightning.nn.table import Lookup
@@ -47,22 +37,17 @@ def export(model: Model, path: Path, predict: Callable[[Any], np.ndarray]) -> fl
     """Write the file only if it agrees with `predict`. Return the largest difference."""
     if path.suffix.lower() != ".onnx":
         raise InputError(f"`command.output` must end in .onnx, not {path.name!r}.")
-    size = sum(4 * each.numel() for each in model.parameters()) + len(model.encoder.state["fields"])
+    size = sum(4 * each.numel() for each in model.parameters()) + len(model.encoder.json)
     if size > MOST_BYTES:
-        raise InputError(
-            "An ONNX file holds at most 2 GB. Hash the largest fields, or lower the rank."
-        )
+        raise InputError("ONNX holds at most 2 GB. Hash the largest fields, or lower the rank.")
     forms = input_forms(model.encoder)
     content = _build(model, forms).SerializeToString()
-    inputs, frame = _test_cases(model.encoder, forms)
-    (scores,) = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"]).run(
-        None, inputs
-    )
-    difference = float(np.abs(scores - predict(frame)).max())
+    inputs = _test_cases(model.encoder, forms)
+    frame = pd.DataFrame({name: values.tolist() for name, values in inputs.items()})
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    difference = float(np.abs(session.run(None, inputs)[0] - predict(frame)).max())
     if not difference <= TOLERANCE * model.task.scale:
-        raise InputError(
-            f"The export differs from the model by {difference:.2g}, and was not written."
-        )
+        raise InputError(f"The export differs from the model by {difference:.2g}. It is not saved.")
     with replacing(path) as partial:
         partial.write_bytes(content)
     return difference
@@ -105,8 +90,7 @@ def _build(model: Model, forms: dict[str, str]) -> onnx.ModelProto:
     fed: list[Any] = []
     singles, offsets, examples = [], [], []
     for field, offset in zip(encoder.fields.values(), encoder.offsets, strict=True):
-        refuse_inherited_nodes(field)
-        encoded = encode(field, graph)
+        encoded = graph.encode(field)
         if field.multi_valued:
             fed += [graph.Add(encoded.indices, offset), encoded.values]
             examples += [torch.zeros(2, 3, dtype=torch.int64), torch.ones(2, 3)]
@@ -126,10 +110,8 @@ def _build(model: Model, forms: dict[str, str]) -> onnx.ModelProto:
         examples = [torch.tensor([offsets] * 2), torch.ones(2, len(offsets)), *examples]
 
     head = _export_head(model, [each.to(model.device) for each in examples], bool(singles))
-    joints = [
-        helper.make_node("Identity", [a], [b.name]) for a, b in zip(fed, head.input, strict=True)
-    ]
-    last = helper.make_node("Identity", [head.output[0].name], ["score"])
+    ends = zip([*fed, head.output[0].name], [*(it.name for it in head.input), "score"], strict=True)
+    *joints, last = (helper.make_node("Identity", [source], [target]) for source, target in ends)
     whole = helper.make_graph(
         [*graph.nodes, *joints, *head.node, last],
         type(model).__name__,
@@ -138,19 +120,16 @@ def _build(model: Model, forms: dict[str, str]) -> onnx.ModelProto:
         [*graph.constants, *head.initializer],
     )
     opsets = [helper.make_opsetid(*each) for each in OPSETS.items()]
-    built = helper.make_model(
-        whole, opset_imports=opsets, ir_version=IR_VERSION, producer_name="fm-lightning"
-    )
+    built = helper.make_model(whole, opset_imports=opsets, ir_version=IR_VERSION)
+    built.producer_name = "fm-lightning"
     helper.set_model_props(built, {"inputs": json.dumps({k: FORMS[v] for k, v in forms.items()})})
     return built
 
 
 def _export_head(model: Model, examples: list[Tensor], has_singles: bool) -> onnx.GraphProto:
     """The first two examples may be the single-valued fields', whose number is fixed."""
-    free = torch.export.Dim.DYNAMIC
-    shapes = [
-        {0: free} if at < 2 * has_singles else {0: free, 1: free} for at in range(len(examples))
-    ]
+    free, fixed = torch.export.Dim.DYNAMIC, 2 * has_singles
+    shapes = [{0: free}] * fixed + [{0: free, 1: free}] * (len(examples) - fixed)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It misses torchvision.
     with warnings.catch_warnings(action="ignore"):
         exported: Any = torch.onnx.export(
@@ -166,11 +145,9 @@ def _input(name: str, form: str) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, kind, shape, FORMS[form])
 
 
-def _test_cases(
-    encoder: Encoder, forms: dict[str, str]
-) -> tuple[dict[str, np.ndarray], pd.DataFrame]:
-    """Known, unknown and missing values at random, for ONNX Runtime and for the Predictor."""
-    generator, inputs, frame = np.random.default_rng(0), {}, {}
+def _test_cases(encoder: Encoder, forms: dict[str, str]) -> dict[str, np.ndarray]:
+    """Known, unknown and missing values at random."""
+    generator, inputs = np.random.default_rng(0), {}
     for column, form in forms.items():
         fields = [field for field in encoder.fields.values() if column in field.columns]
         numeric = {form_of(field) for field in fields} & {NUMBER, TIME}
@@ -180,27 +157,17 @@ def _test_cases(
         elif numeric:
             cases = [np.nan, -1e12, 0.0, 1e12, *(n for field in fields for n in _numbers(field))]
         else:
-            cases = [
-                "",
-                "未知",
-                "True",
-                *(text for field in fields for text in _texts(field, column)),
-            ]
+            cases = ["", "未知", "True", *(text for f in fields for text in _texts(f, column))]
         if numeric and form == TEXT:
             cases = ["", *(str(int(each)) for each in cases[1:])]
         shape = (TEST_ROWS, 3) if form == LIST else TEST_ROWS
         pool = np.array(cases, object if form in (TEXT, LIST) else float)
         inputs[column] = pool[generator.integers(0, len(pool), shape)]
-        frame[column] = inputs[column].tolist()
-    return inputs, pd.DataFrame(frame)
+    return inputs
 
 
 def _numbers(field: Field) -> list[float]:
-    learned = vars(field)
-    return [
-        *learned.get("edges", ()),
-        *(learned[k] for k in ("low", "mean", "high") if k in learned),
-    ]
+    return getattr(field, "edges", [getattr(field, k, 0.0) for k in ("low", "mean", "high")])
 
 
 def _texts(field: Field, column: str) -> list[str]:
@@ -208,6 +175,4 @@ def _texts(field: Field, column: str) -> list[str]:
     if isinstance(field, Cross):
         return [each.split(ITEM)[field.columns.index(column)] for each in known[:3]]
     # Values that only resemble known ones show a field that maps its values before it looks.
-    return known + [
-        like for each in known[:5] for like in (f"{each}x", f"x{each}", each.swapcase())
-    ]
+    return known + [like for it in known[:5] for like in (f"{it}x", f"x{it}", it.swapcase())]

@@ -42,12 +42,18 @@ class Graph:
         def add(*inputs: Any, **attributes: Any) -> str:
             names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
             # Columns' names never begin with a space.
-            self.nodes.append(
-                helper.make_node(operator, names, [f" {len(self.nodes)}"], **attributes)
-            )
-            return self.nodes[-1].output[0]
+            output = f" {len(self.nodes)}"
+            self.nodes.append(helper.make_node(operator, names, [output], **attributes))
+            return output
 
         return add
+
+    def encode(self, field: Field) -> "Encoded":
+        """Add a field's nodes. A class with methods of its own cannot use its base class's."""
+        kinds = takewhile(lambda kind: kind not in encode.registry, type(field).__mro__)
+        own = (v for kind in kinds for name, v in vars(kind).items() if not name.startswith("__"))
+        changed = any(isinstance(each, FunctionType | property) for each in own)
+        return encode.dispatch(object if changed else type(field))(field, self)
 
     def constant(self, value: Any) -> str:
         array = np.asarray(value, object if isinstance(value, str) else None)
@@ -61,16 +67,13 @@ class Graph:
         """A column that another field takes as text is converted."""
         if self.forms[column] != TEXT:
             return column
-        return self.Cast(
-            self.Where(self.blank(column), self.constant("nan"), column), to=TensorProto.DOUBLE
-        )
+        text = self.Where(self.blank(column), self.constant("nan"), column)
+        return self.Cast(text, to=TensorProto.DOUBLE)
 
     def ids(self, text: str) -> str:
         """As much of `as_ids` as ONNX can do."""
         for truth in ("true", "false"):
-            spelt = (
-                self.Equal(text, self.constant(each)) for each in (truth.title(), truth.upper())
-            )
+            spelt = (self.Equal(text, self.constant(it)) for it in (truth.title(), truth.upper()))
             text = self.Where(self.Or(*spelt), self.constant(truth), text)
         return text
 
@@ -93,14 +96,6 @@ class Encoded(NamedTuple):
 @singledispatch
 def encode(field: Field, graph: Graph) -> Encoded:
     raise InputError(f"A field of the kind {field.kind} cannot be exported: it has no ONNX nodes.")
-
-
-def refuse_inherited_nodes(field: Field) -> None:
-    """Raise if the field's class has methods of its own, and only its base class's nodes."""
-    for kind in takewhile(lambda each: each not in encode.registry, type(field).__mro__):
-        own = (v for name, v in vars(kind).items() if not name.startswith("__"))
-        if any(isinstance(each, FunctionType | property) for each in own):
-            encode.dispatch(object)(field, Graph({}))
 
 
 @encode.register
@@ -145,9 +140,8 @@ def _(field: TimePart, graph: Graph) -> Encoded:
     missing = graph.IsNaN(seconds)
     units = graph.Floor(graph.Div(graph.Where(missing, 0.0, seconds), float(field.unit)))
     part = graph.Add(graph.Cast(units, to=TensorProto.INT64), field.shift)
-    text = graph.Cast(
-        graph.Mod(part, field.period) if field.period else part, to=TensorProto.STRING
-    )
+    part = graph.Mod(part, field.period) if field.period else part
+    text = graph.Cast(part, to=TensorProto.STRING)
     return Encoded(graph.look_up(graph.Where(missing, graph.constant(""), text), field))
 
 

@@ -24,6 +24,10 @@ class Side(NamedTuple):
         own = {name: field for name, field in encoder.fields.items() if has >= set(field.columns)}
         return cls(records, {name: field.encode(records) for name, field in own.items()})
 
+    def owns(self, encoder: Encoder) -> np.ndarray:
+        """For each field, whether it reads only this side's columns."""
+        return np.array([name in self.features for name in encoder.fields])
+
 
 def encode_pairs(
     encoder: Encoder, queries: Side, rows: np.ndarray, items: Side, places: np.ndarray
@@ -32,9 +36,7 @@ def encode_pairs(
     sides = (queries, rows.repeat(len(places))), (items, np.tile(places, len(rows)))
     encoded = {name: own.take(at) for side, at in sides for name, own in side.features.items()}
     if spanning := [name for name in encoder.fields if name not in encoded]:
-        cells = {
-            n: side.records.table[n].take(at) for side, at in sides for n in side.records.names
-        }
+        cells = {n: it.records.table[n].take(at) for it, at in sides for n in it.records.names}
         pairs = Records.located(pa.table(cells), "pair", np.arange(len(rows) * len(places)))
         encoded |= {name: encoder.fields[name].encode(pairs) for name in spanning}
     return encoder.assemble([encoded[name] for name in encoder.fields], len(rows) * len(places))

@@ -25,6 +25,8 @@ from fm_lightning.threads import prepare_for_forks
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+PathLike = str | os.PathLike[str]
+
 
 class Predictor:
     """A trained model with its Encoder. It needs no label, config or training data.
@@ -43,15 +45,12 @@ class Predictor:
         require(decimal in (None, ".", ","), "decimal", decimal, ". or ,")
         prepare_for_forks()
         self.model, self.parse_options = in_eval_mode(model), ParseOptions(decimal, date_format)
-        self._counts = np.zeros((len(model.encoder.fields), 2))
+        self.counts = np.zeros((len(model.encoder.fields), 2))
+        """For each field, its unknown values and all its values in the rows last scored."""
 
     @classmethod
     def load(
-        cls,
-        path: str | os.PathLike[str],
-        *,
-        decimal: str | None = None,
-        date_format: str | None = None,
+        cls, path: PathLike, *, decimal: str | None = None, date_format: str | None = None
     ) -> Self:
         """From a checkpoint of the command line's or of any Trainer's, on the CPU."""
         model = Model.load_from_checkpoint(path, backend="auto")
@@ -65,7 +64,7 @@ class Predictor:
     @property
     def unknown(self) -> dict[str, float]:
         """For each field, the share of its values that were unknown in the rows last scored."""
-        unknown, values = self._counts.T
+        unknown, values = self.counts.T
         shares = unknown / values.clip(min=1)
         return dict(zip(self.model.encoder.fields, shares.tolist(), strict=True))
 
@@ -74,31 +73,27 @@ class Predictor:
         sources = open_rows(rows, self.model)
         if is_small(sources[0]):
             encoded = encode_small(self.model.encoder, sources[0], self.parse_options)
-            scores, self._counts = self._score(encoded)
+            scores, self.counts = self._score(encoded)
             return scores
         tables = self._tables(sources, [])
         return np.concatenate([np.zeros(0), *(table["score"].to_numpy() for table in tables)])
 
-    def write_scores(
-        self, rows: SourceLike, output: str | os.PathLike[str], keep: str | Sequence[str] = ()
-    ) -> int:
+    def write_scores(self, rows: SourceLike, output: PathLike, keep: Sequence[str] = ()) -> int:
         """Stream `keep` and `score` to a .csv or .parquet file. Return the rows' count."""
         keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep or ()))
         if "score" in keep:
-            raise InputError(
-                "`command.keep` cannot have 'score', which is the output's own column."
-            )
+            raise InputError("`command.keep` cannot have 'score': it is the output's own column.")
         sources = open_rows(rows, self.model, keep)
         scored = counted(self._tables(sources, keep), "scoring")
         return write_table(scored, [*keep, "score"], Path(output), sources)
 
     def _tables(self, sources: list[Source], keep: list[str]) -> Iterator[pa.Table]:
-        total = np.zeros(self._counts.shape)
+        total = np.zeros(self.counts.shape)
         for records, kept in read_chunks(sources, self.columns, keep, self.parse_options):
             scores, counts = self._score(self.model.encoder.encode(records))
             total += counts
             yield pa.table([*kept.columns, scores], [*keep, "score"])
-        self._counts = total
+        self.counts = total
 
     def _score(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The scores, and each field's counts of unknown values and of all."""
@@ -122,21 +117,14 @@ class Predictor:
             exclude_on: The user's and the item's column in it. By default, the likeliest ids.
         """
         best = Recommender(self.model, self.parse_options, queries, items, k, exclude, exclude_on)
-        return _as_frame(self.ranked(best), best.names)
-
-    def ranked(self, best: Recommender) -> Iterator[pa.Table]:
-        """The recommender's tables. Once they are read, `unknown` is that of its rows."""
-        yield from best.tables()
-        self._counts = best.counts
+        return _as_frame(best.tables(self.counts), best.names)
 
     def explain(self, rows: SourceLike) -> "DataFrame":
         """`row`, `term` and `contribution`. A row's terms sum to its logit, or its number."""
-        explainer = Explainer(self.model)
-        return _as_frame(
-            explainer.tables(open_rows(rows, self.model), self.parse_options), explainer.NAMES
-        )
+        tables = Explainer(self.model).tables(open_rows(rows, self.model), self.parse_options)
+        return _as_frame(tables, Explainer.NAMES)
 
-    def export(self, path: str | os.PathLike[str]) -> float:
+    def export(self, path: PathLike) -> float:
         """Write one ONNX file from raw columns to score. Return its largest error on test cases."""
         with needs_extra("export"):
             from fm_lightning.inference.exporting import export

@@ -13,7 +13,6 @@ from fm_lightning.batch import Rows
 from fm_lightning.data.loader import in_order
 from fm_lightning.data.reading import Source, SourceLike, as_scalars, find_sheets, join
 from fm_lightning.errors import InputError, require, require_whole
-from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.inferring import names_an_id
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import ParseOptions, Records, by_value, plain, position
@@ -44,9 +43,8 @@ class Recommender:
         self.model, self.parse_options, self.k = model, parse_options, k
         columns = model.encoder.columns
         self.queries, listed = find_sheets(queries, columns), find_sheets(items, columns, "items' ")
-        self.query_names, item_names = (
-            [n for n in each[0].names if n] for each in (self.queries, listed)
-        )
+        self.query_names = list(filter(None, self.queries[0].names))
+        item_names = list(filter(None, listed[0].names))
         self.names = [*self.query_names, *item_names, "rank", "score"]
         titles = f"{self.queries[0].title} with {listed[0].title}"
         refuse_missing(titles, self.names[:-2], columns)
@@ -56,26 +54,20 @@ class Recommender:
         self.item_columns = [name for name in columns if plain(name) in map(plain, item_names)]
         self.query_columns = [name for name in columns if name not in self.item_columns]
         if not self.item_columns:
-            raise InputError(
-                f"{listed[0].title} has none of the model's columns: {', '.join(columns)}."
-            )
+            raise InputError(f"{listed[0].title} has none of the columns {', '.join(columns)}.")
         records, self.items_as_given = self._whole(listed, self.item_columns, item_names)
         if not len(self.items_as_given):
             raise InputError(f"{listed[0].title} has no items.")
         self.items = Side.of(model.encoder, records)
-        self.counts = np.zeros((len(model.encoder.fields), 2))
-        """For each field, its unknown values and all its values, among the queries or the items."""
         self.same_item = self._same_item(exclude_on)
         self.sources = [*self.queries, *listed]
-        self.past = None
+        self.seen = None
         if exclude is not None:
             self.sources += (past := find_sheets(exclude, self.names, "past pairs' "))
             sides = self.query_columns, self.item_columns
             names = list(exclude_on or [self._id(past[0], each) for each in sides])
-            require(
-                len(names) == 2, "command.exclude_on", names, "the user's column and the item's"
-            )
-            self.past = SeenItems(names, self._whole(past, names, ())[0].table, self.items_as_given)
+            require(len(names) == 2, "command.exclude_on", names, "a user's and an item's column")
+            self.seen = SeenItems(names, self._whole(past, names, ())[0].table, self.items_as_given)
 
     def _same_item(self, exclude_on: Sequence[str] | None) -> Tensor | None:
         """If an item has several rows, a number for each row's item."""
@@ -98,59 +90,52 @@ class Recommender:
 
     def _id(self, past: Source, columns: Collection[str]) -> str:
         """Of these columns, the one in the file that is named like an id and has most features."""
-        has = set(map(plain, past.names))
-        sizes = {
-            field.column: (names_an_id(field.column), field.size)
-            for field in self.model.encoder.fields.values()
-            if field.kind in ("categorical", "hashed")
-            and field.column in columns
-            and plain(field.column) in has
-        }
-        if not sizes:
-            raise InputError(
-                f"{past.title} has no id among {', '.join(columns)}. Set `command.exclude_on`."
-            )
-        return max(sizes, key=sizes.__getitem__)
+        shared = [name for name in columns if plain(name) in map(plain, past.names)]
+        fields = self.model.encoder.fields.values()
+        ids = [f for f in fields if f.kind in ("categorical", "hashed") and f.column in shared]
+        if not ids:
+            among = ", ".join(columns)
+            raise InputError(f"{past.title} has no id among {among}. Set `command.exclude_on`.")
+        return max(ids, key=lambda field: (names_an_id(field.column), field.size)).column
 
-    def tables(self) -> Iterator[pa.Table]:
+    def tables(self, counts: np.ndarray) -> Iterator[pa.Table]:
+        """The result. It fills `counts` with each field's unknown values and all its values."""
         encoder, everything = self.model.encoder, np.arange(len(self.items_as_given))
         chunks = read_chunks(self.queries, self.query_columns, self.query_names, self.parse_options)
-        first, parts = np.zeros(1, int), None
+        first, of_items, items_half, counts[:] = np.zeros(1, int), self.items.owns(encoder), None, 0
         for records, as_given in chunks:
             queries, everyone = Side.of(encoder, records), np.arange(len(records))
             pairs = partial(encode_pairs, encoder, queries, items=self.items)
-            each_query, own_fields = pairs(everyone, places=first), _marked(encoder, queries)
-            self.counts += (
-                encoder.count_unknown(each_query) * ~_marked(encoder, self.items)[:, None]
-            )
-            if not self.counts[_marked(encoder, self.items)].any():
+            each_query = pairs(everyone, places=first)
+            counts += encoder.count_unknown(each_query) * ~of_items[:, None]
+            if not counts[of_items].any():
                 each_item = pairs(first, places=everything)
-                self.counts += encoder.count_unknown(each_item) * ~own_fields[:, None]
-            if self._splits(queries):
-                parts = parts or self._part(each_item, self.items)
-                own, vectors = self._part(each_query, queries)
-            step = max(1, (SCORES_AT_A_TIME if parts else PAIRS_AT_A_TIME) // len(everything))
+                counts += encoder.count_unknown(each_item) * ~queries.owns(encoder)[:, None]
+            if halved := self._splits(queries):
+                items_half = items_half or self._half(each_item, self.items)
+                own, vectors = self._half(each_query, queries)
+            step = max(1, (SCORES_AT_A_TIME if halved else PAIRS_AT_A_TIME) // len(everything))
             for start in range(0, len(records), step):
                 rows = everyone[start : start + step]
-                if parts:
-                    outputs = torch.addmm(parts[0], vectors[rows], parts[1].T)
+                if items_half:
+                    outputs = torch.addmm(items_half[0], vectors[rows], items_half[1].T)
                     outputs += (own[rows] - self.model.table.bias.item())[:, None]
                 else:
                     some = np.array_split(everything, len(everything) // PAIRS_AT_A_TIME + 1)
                     scored = (outputs_of(self.model, pairs(rows, places=each)) for each in some)
                     outputs = torch.cat([each.view(len(rows), -1) for each in scored], 1)
-                yield self._best(outputs, as_given[start : start + step], raw=bool(parts))
+                yield self._best(outputs, as_given[start : start + step], raw=halved)
 
     def _splits(self, queries: Side) -> bool:
-        """Whether a score is a query's part, plus an item's, plus the product of their vectors."""
+        """Whether a score is the query's own, the item's own, and the product of their vectors."""
         one_sided = len(queries.features) + len(self.items.features)
         return self.model.interaction == "fm" and one_sided == len(self.model.encoder.fields)
 
     @torch.no_grad()
-    def _part(self, pairs: Rows, side: Side) -> tuple[Tensor, Tensor]:
+    def _half(self, pairs: Rows, side: Side) -> tuple[Tensor, Tensor]:
         """The raw outputs and the summed vectors of pairs, with the other side's values at 0."""
         model, outputs, vectors = self.model, [], []
-        mine = torch.from_numpy(_marked(model.encoder, side)).float()
+        mine = torch.from_numpy(side.owns(model.encoder)).float()
         for batch in in_order(pairs):
             values = mine.repeat_interleave(torch.tensor(batch.bounds).diff())
             values = values.expand(batch.indices.shape)
@@ -162,8 +147,8 @@ class Recommender:
         return torch.cat(outputs), torch.cat(vectors)
 
     def _best(self, outputs: Tensor, queries: pa.Table, raw: bool) -> pa.Table:
-        if self.past:
-            outputs[self.past.pairs(queries)] = -torch.inf
+        if self.seen:
+            outputs[self.seen.pairs(queries)] = -torch.inf
         if self.same_item is not None:
             outputs = _only_best_rows(outputs, self.same_item)
         best, items = outputs.topk(min(self.k, outputs.shape[1]))
@@ -172,11 +157,6 @@ class Recommender:
         sides = queries.take(row.numpy()), self.items_as_given.take(items[row, rank].numpy())
         added = rank.numpy() + 1, self.model.task.score(best).numpy()
         return pa.table([*sides[0].columns, *sides[1].columns, *added], self.names)
-
-
-def _marked(encoder: Encoder, side: Side) -> np.ndarray:
-    """For each field, whether it is that side's own."""
-    return np.array([name in side.features for name in encoder.fields])
 
 
 def _only_best_rows(outputs: Tensor, items: Tensor) -> Tensor:
@@ -194,14 +174,10 @@ class SeenItems:
     def __init__(self, names: list[str], pairs: pa.Table, items: pa.Table) -> None:
         self.names = names
         listed = pa.table({"item": _ids(items, names[1]), "at": np.arange(len(items))})
-        users, seen = (
-            _ids(pairs, name) if len(pairs) else pa.array([], pa.string()) for name in names
-        )
+        users, seen = (_ids(pairs, n) if len(pairs) else pa.array([], pa.string()) for n in names)
         known = pa.table({"user": users, "item": seen}).join(listed, "item", join_type="inner")
         grouped = known.group_by("user").aggregate([("at", "list")])
-        self.items = dict(
-            zip(grouped["user"].to_pylist(), grouped["at_list"].to_numpy(), strict=True)
-        )
+        self.items = dict(zip(*(grouped[n].to_numpy() for n in ("user", "at_list")), strict=True))
 
     def pairs(self, queries: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         """The positions of queries and of items."""

@@ -36,11 +36,7 @@ def open_rows(rows: SourceLike, model: Model, kept: Sequence[str] = ()) -> list[
     sources = find_sheets(rows, [*needed, *kept])
     for source in sources:
         cells = len(source.names) - (source.names[len(known) :] == [""])
-        if (
-            source.layout
-            and set(needed) == set(known[1:])
-            and cells in (len(known) - 1, len(known))
-        ):
+        if source.layout and set(needed) == set(known[1:]) and len(known) - cells in (0, 1):
             source.layout = without_header(source.layout, known[-cells:])
             source.names = list(source.layout.names)
         refuse_missing(source.title, source.names, needed)
@@ -55,23 +51,20 @@ def refuse_missing(title: str, names: Sequence[str], needed: Sequence[str]) -> N
 
 
 def read_chunks(
-    sources: Sequence[Source],
-    needed: Sequence[str],
-    kept: Sequence[str],
-    parse_options: ParseOptions,
+    sources: Sequence[Source], needed: Sequence[str], kept: Sequence[str], options: ParseOptions
 ) -> Iterator[tuple[Records, pa.Table]]:
     """The needed columns, ready to encode, and the kept ones just as they were."""
     wanted = list(dict.fromkeys([*needed, *kept]))
     chunks = regrouped(chain.from_iterable(source.read(wanted) for source in sources))
     for chunk in one_ahead(chunks) if sources[0].files else chunks:
-        records = join([part.select(needed, "") for part in chunk] if kept else chunk)
-        tables = [part.table.select(kept) for part in chunk]
+        records = join([each.select(needed, "") for each in chunk] if kept else chunk)
+        tables = [each.table.select(kept) for each in chunk]
         try:
             as_given = pa.concat_tables(tables, promote_options="permissive")
         except pa.ArrowException:  # Text in one file, and numbers in another.
             text = pa.schema(dict.fromkeys(kept, pa.string()))
             as_given = pa.concat_tables(table.cast(text) for table in tables)
-        yield replace(records, parse_options=parse_options), as_given
+        yield replace(records, parse_options=options), as_given
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ numbers are parsed together, and only the others take the way of a large table, 
 from collections.abc import Iterable
 from dataclasses import replace
 from math import isnan
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ SHORT_FLOATS = {"float32", "float16", "Float32", "float[pyarrow]"}
 
 
 def is_small(source: Source) -> bool:
-    return not source.files and 0 < _length(source) <= MOST_ROWS
+    return not isinstance(source.data, Path) and 0 < len(source.data) <= MOST_ROWS
 
 
 def encode_small(encoder: Encoder, source: Source, parse_options: ParseOptions) -> Rows:
@@ -47,12 +48,9 @@ def encode_small(encoder: Encoder, source: Source, parse_options: ParseOptions) 
         columns = list(dict.fromkeys(name for field in others.values() for name in field.columns))
         records = replace(join(list(source.read(columns))), parse_options=parse_options)
         encoded |= {name: field.encode(records) for name, field in others.items()}
-    return encoder.assemble([encoded[name] for name in encoder.fields], _length(source))
-
-
-def _length(source: Source) -> int:
-    frame: Any = source.data
-    return len(frame)
+    return encoder.assemble(
+        [encoded[name] for name in encoder.fields], len(cells[encoder.columns[0]])
+    )
 
 
 def _cells(frame: Any, places: Iterable[int]) -> list[list[Any]]:
@@ -69,10 +67,7 @@ def _cells(frame: Any, places: Iterable[int]) -> list[list[Any]]:
         series = [each for _, each in frame.items()]
         columns = [series[at].tolist() for at in places]
     return [
-        [
-            None if each is pd.NA or (type(each) is float and isnan(each)) else each
-            for each in column
-        ]
+        [None if it is pd.NA or (type(it) is float and isnan(it)) else it for it in column]
         for column in columns
     ]
 

@@ -2,9 +2,8 @@
 
 import csv
 import io
-import logging
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,10 +12,8 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from fm_lightning.data.reading import Source
-from fm_lightning.errors import InputError
+from fm_lightning.errors import InputError, warn
 from fm_lightning.files import replacing
-
-logger = logging.getLogger(__name__)
 
 FORMULA = r"(?s)^(=|[-+@].*[(!|])"
 """What a spreadsheet would run. An id such as -5 or @anna is left as it is."""
@@ -52,11 +49,7 @@ def _write_csv(tables: Iterable[pa.Table], names: Sequence[str], path: Path) -> 
                 file.write(_as_csv(table, "needed"))
             rows, guarded = rows + len(table), guarded + formulas
     if guarded:
-        logger.warning(
-            "Put ' before %s cells that a spreadsheet would take for formulas. Parquet keeps "
-            "them exact.",
-            f"{guarded:,}",
-        )
+        warn(f"Put ' before {guarded:,} cells that a spreadsheet would run. Parquet keeps them.")
     return rows
 
 
@@ -81,17 +74,10 @@ def _as_csv(table: pa.Table, quoting: str) -> pa.Buffer:
 
 
 def _write_parquet(tables: Iterable[pa.Table], names: Sequence[str], path: Path) -> int:
-    writer, rows = None, 0
-    with ExitStack() as stack:
-        for table in tables:
-            writer = writer or stack.enter_context(
-                pyarrow.parquet.ParquetWriter(path, table.schema)
-            )
-            writer.write_table(table.cast(writer.schema))
+    empty = pa.schema({name: pa.float64() if name == "score" else pa.string() for name in names})
+    first, rows = next(tables := iter(tables), empty.empty_table()), 0
+    with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table.cast(first.schema))
             rows += len(table)
-    if writer is None:
-        schema = pa.schema(
-            {name: pa.float64() if name == "score" else pa.string() for name in names}
-        )
-        pyarrow.parquet.write_table(schema.empty_table(), path)
     return rows

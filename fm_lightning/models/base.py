@@ -144,9 +144,7 @@ class Model(Network):
         step, trainer = self.stepper.step(batch), self.trainer
         self.metric_logger.add_step(step, alone=self.sweeps_per_epoch > 0)
         compat.add_steps(trainer, step.steps - 1)
-        self.cursor.advance(
-            self.data.batch_size, last=batch_idx + 1 == trainer.num_training_batches
-        )
+        self.cursor.advance(self.data.batch_size, batch_idx + 1 == trainer.num_training_batches)
         trainer.should_stop |= self.stepper.finished
         return step.loss
 
@@ -157,9 +155,8 @@ class Model(Network):
         # The intervals are as near to `log_every_n_steps` as divides an epoch evenly.
         logs = max(1, steps // max(1, trainer.log_every_n_steps))  # type: ignore[attr-defined]
         due = (batch_idx + 1) * logs // calls > batch_idx * logs // calls
-        if self.stepper and (
-            due or trainer.should_stop or trainer.global_step == trainer.max_steps
-        ):
+        due |= trainer.should_stop or trainer.global_step == trainer.max_steps
+        if self.stepper and due:
             self.metric_logger.log_training(self)
             self.stepper.update_table()
 

@@ -6,11 +6,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from fm_lightning.bayes.sampler import Sampler
 from fm_lightning.errors import require, require_whole, warn
 from fm_lightning.models.base import Model, Space
 from fm_lightning.nn.table import Lookup
+from fm_lightning.training.checkpoint import damage_reported
 from fm_lightning.training.network import MOST_RANK
-from fm_lightning.training.sampling import choose_prior, make_sampler
+from fm_lightning.training.sampling import choose_prior, make_design
 from fm_lightning.training.start import Start
 from fm_lightning.training.steppers import GibbsStepper, Stepper
 
@@ -68,8 +70,16 @@ class BayesianFM(Model):
         if self.prior is None and "prior" not in self.chosen:
             self.chosen = {"prior": choose_prior(start)}
             self.print(f"\nChosen: prior {self.chosen['prior']:g}.")
-        settings = self.sample_rank, self.prior or self.chosen["prior"], self.history, self.graded
-        sampler = make_sampler(self, start, state, self.trains_on_validation, *settings)
+        if (graded := self.graded and start.encoded.splits[0].grades is not None) != self.graded:
+            warn("`model.graded` cannot take effect: these labels were not cut from grades.")
+        design = make_design(start, self.history, self.trains_on_validation)
+        ranks, prior = [self.sample_rank, self.rank], self.prior or self.chosen["prior"]
+        sampler = Sampler(design, start.task, ranks, prior, graded, self.cursor.seed)
+        if start.kind == "resumed":
+            with damage_reported("The checkpoint"):
+                sampler.restore(state)
+        elif start.kind == "warm":
+            sampler.build_on([each.detach().float().clone() for each in self.table.parameters()])
         return GibbsStepper(self.table, sampler, self.sweeps, min(BURN_IN, self.sweeps // 4))
 
     def on_train_end(self) -> None:

@@ -29,9 +29,7 @@ class DCNv2(GradientModel):
         backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
-    search_space: ClassVar[Space] = (
-        GradientModel.search_space | MLP_SPACE | {"cross_layers": [1, 2, 3]}
-    )
+    search_space: ClassVar[Space] = MLP_SPACE | {"cross_layers": [1, 2, 3]}
 
     def __init__(
         self,

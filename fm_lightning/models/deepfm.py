@@ -25,7 +25,7 @@ class DeepFM(GradientModel):
         backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
     """
 
-    search_space: ClassVar[Space] = GradientModel.search_space | MLP_SPACE
+    search_space: ClassVar[Space] = MLP_SPACE
 
     def __init__(
         self,

@@ -11,22 +11,20 @@ from fm_lightning.models.base import Model, Space
 from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.training import distributed
 from fm_lightning.training import lightning_compat as compat
-from fm_lightning.training.search import cautious_dense_rate, choose_settings, has_few_clicks
+from fm_lightning.training.search import choose_dense_rate, choose_settings
 from fm_lightning.training.start import Start
 from fm_lightning.training.steppers import AutogradStepper, FusedStepper, Stepper
 
-MLP_SPACE: Space = {"dropout": [0.0, 0.1, 0.3, 0.5], "dense_learning_rate": (2e-4, 1e-2)}
+TABLE_SPACE: Space = {"rank": [4, 8, 16, 32], "learning_rate": (0.005, 0.5)}
+TABLE_SPACE |= {"l2_linear": (1e-7, 1e-2), "l2_factors": (1e-6, 1e-1)}
+MLP_SPACE: Space = TABLE_SPACE | {"dropout": [0.0, 0.1, 0.3, 0.5]}
+MLP_SPACE["dense_learning_rate"] = 2e-4, 1e-2
 
 
 class GradientModel(Model):
     """Adagrad on the table and Adam on dense layers. A subclass adds only its interaction."""
 
-    search_space: ClassVar[Space] = {
-        "rank": [4, 8, 16, 32],
-        "learning_rate": (0.005, 0.5),
-        "l2_linear": (1e-7, 1e-2),
-        "l2_factors": (1e-6, 1e-1),
-    }
+    search_space: ClassVar[Space] = TABLE_SPACE
     usual_dense_rate: ClassVar[float] = 1e-3
     _ddp_params_and_buffers_to_ignore = distributed.NOT_FOR_DDP
 
@@ -64,20 +62,15 @@ class GradientModel(Model):
     def make_stepper(self, start: Start, state: dict[str, Any]) -> Stepper:
         table, batch_size = self.table, start.data.batch_size
         optimizer: Any = self.trainer.optimizers[0]
-        found = choose_settings(start, self.rank, batch_size, self.chosen | self.given)
-        open_rate = (
-            "dense_learning_rate" not in self.chosen | self.given and self.interaction != "fm"
-        )
-        if open_rate and start.kind == "fresh" and start.data.holds_out and has_few_clicks(start):
-            found["dense_learning_rate"] = cautious_dense_rate(start, self.usual_dense_rate)
+        found = choose_settings(start, self.rank, batch_size, known := self.chosen | self.given)
+        if self.interaction != "fm" and "dense_learning_rate" not in known:
+            found |= choose_dense_rate(start, self.usual_dense_rate)
         if found:
             self.chosen = self.trainer.strategy.broadcast(self.chosen | found)
             self.print(f"\nChosen: {', '.join(f'{k} {v:g}' for k, v in found.items())}.")
         self.chosen = {name: value for name, value in self.chosen.items() if name not in self.given}
-        settings = self.chosen | self.given
-        table.set_penalties(
-            settings["l2_linear"], settings["l2_factors"], start.encoded.frequencies
-        )
+        known = self.chosen | self.given
+        table.set_penalties(known["l2_linear"], known["l2_factors"], start.encoded.frequencies)
         if start.kind == "fresh":
             table.start_from(self.task.raw_constant)
         elif start.kind == "warm" and self.optimizer_state:

@@ -39,17 +39,17 @@ class BinaryMetrics(Metric):
         self.histogram.view(-1).scatter_add_(0, bins.long(), weights.double())
 
     def compute(self) -> dict[str, Tensor]:
-        """The figures that the rows define, and the `histogram` that they come from."""
+        """The metrics that the rows define, and the `histogram` that they come from."""
         negatives, positives = self.histogram
         by_class = self.histogram.sum(1)
         total, beaten = by_class.sum(), negatives.cumsum(0) - negatives / 2
         if not total:
             return {}
         right = negatives[: BINS // 2].sum() + positives[BINS // 2 :].sum()
-        figures = {"bce": self.loss / total, "accuracy": right / total}
+        metrics = {"bce": self.loss / total, "accuracy": right / total}
         if not by_class.all():
-            return figures
-        return figures | {
+            return metrics
+        return metrics | {
             "auroc": positives @ beaten / by_class.prod(),
             "normalized_entropy": self.loss / total / torch.special.entr(by_class / total).sum(),
             "calibration": (negatives + positives) @ bin_scores().to(total.device) / by_class[1],
@@ -74,12 +74,11 @@ class GroupAUROC(Metric):
         super().__init__(compute_with_cache=False)
         self.add_state("rows", [], "cat")
 
-    def update(
-        self, logits: Tensor, labels: Tensor, weights: Tensor | None, groups: Tensor
-    ) -> None:
+    def update(self, logits: Tensor, labels: Tensor, weights: Tensor | None, ids: Tensor) -> None:
+        """The ids are those of the rows' groups."""
         weights = torch.ones_like(labels) if weights is None else weights
-        parts = groups, logits, weights * (1 - labels), weights * labels
-        self.rows.append(torch.stack([part.double() for part in parts], 1))
+        columns = ids, logits, weights * (1 - labels), weights * labels
+        self.rows.append(torch.stack([each.double() for each in columns], 1))
 
     def compute(self) -> Tensor:
         rows = dim_zero_cat(self.rows)

@@ -15,10 +15,7 @@ class AdagradAdam(torch.optim.Adam):
     def __init__(
         self, table: EmbeddingTable, rate: float, dense: Sequence[nn.Parameter], dense_rate: float
     ) -> None:
-        groups: list[dict[str, Any]] = [
-            {"params": list(table.parameters()), "lr": rate},
-            {"params": dense},
-        ]
+        groups: Any = {"params": list(table.parameters()), "lr": rate}, {"params": dense}
         super().__init__(groups, lr=dense_rate, fused=True)
         self.table = table
         for parameter in table.parameters():

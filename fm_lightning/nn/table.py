@@ -73,20 +73,16 @@ class EmbeddingTable(nn.Module):
         A value that is new was unknown before, so it comes from its field's first row.
         """
         own = [torch.arange(now) < then for then, now in zip(old.sizes, self.sizes, strict=True)]
-        starts = accumulate(old.sizes, initial=0)
-        rows = [
-            start + torch.arange(len(each)) * each for start, each in zip(starts, own, strict=False)
-        ]
+        starts = accumulate(old.sizes[:-1], initial=0)
+        rows = [start + torch.arange(len(it)) * it for start, it in zip(starts, own, strict=True)]
         return torch.cat(rows), torch.cat(own)
 
     def gather(self, indices: Tensor, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The weights w_i x_i and the vectors v_i x_i of these features, outside training."""
         weights, vectors = self.linear[indices][..., 0], self.factors[indices]
-        return (
-            (weights, vectors)
-            if values is None
-            else (weights * values, vectors * values[..., None])
-        )
+        if values is None:
+            return weights, vectors
+        return weights * values, vectors * values[..., None]
 
     @torch.no_grad()
     def start_from(self, constant: float) -> None:

@@ -44,10 +44,8 @@ def our_entry(checkpoint: dict[str, Any], name: object = "The file") -> dict[str
         with damage_reported(name):
             migrate_format_1(stored)
     if stored.get("format") != FORMAT:
-        raise InputError(
-            f"{name} has format {stored.get('format')}, and this version reads up to "
-            f"{FORMAT}. Upgrade fm-lightning."
-        )
+        formats = f"format {stored.get('format')}, and this version reads up to {FORMAT}"
+        raise InputError(f"{name} has {formats}. Upgrade fm-lightning.")
     return stored
 
 
@@ -58,9 +56,7 @@ def damage_reported(name: object) -> Iterator[None]:
     except InputError:
         raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{name} is damaged: {type(error).__name__}: {str(error)[:200]}."
-        ) from None
+        raise InputError(f"{name} is damaged: {type(error).__name__}: {error!s:.200}.") from None
 
 
 def refuse_misfit(checkpoint: dict[str, Any], model: LightningModule) -> None:
@@ -68,10 +64,8 @@ def refuse_misfit(checkpoint: dict[str, Any], model: LightningModule) -> None:
     name, theirs = type(model).__name__, checkpoint[KEY]["model"]
     if theirs != name:
         raise InputError(f"The checkpoint holds a {theirs}, not a {name}.")
-    stored, own = (
-        {k: v.shape for k, v in s.items()} for s in (checkpoint["state_dict"], model.state_dict())
-    )
-    if stored != own:
+    stored = {key: each.shape for key, each in checkpoint["state_dict"].items()}
+    if stored != {key: each.shape for key, each in model.state_dict().items()}:
         settings = checkpoint["hyper_parameters"].items()
         differing = ", ".join(f"{k} {v}" for k, v in settings if model.hparams.get(k) != v)
         raise InputError(

@@ -27,7 +27,7 @@ def share_gradients(table: EmbeddingTable) -> None:
         most = rows.new_tensor(len(rows))
         distributed.all_reduce(most, distributed.ReduceOp.MAX)
         # All must send as many. The padding adds nothing to row 0.
-        rows, gradients = (_gather(part, int(most)) for part in (rows, gradients))
+        rows, gradients = (_gather(each, int(most)) for each in (rows, gradients))
         parameter.grad = torch.sparse_coo_tensor(
             rows[None], gradients, parameter.shape, check_invariants=False
         )

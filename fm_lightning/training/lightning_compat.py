@@ -31,16 +31,14 @@ UNSUITED = {
 
 
 def adapt(trainer: Trainer, samples: bool) -> None:
-    """Raise for a setting that cannot work, and keep off Apple's GPU. A Gibbs sampler `samples`."""
+    """Raise for a setting that cannot work, and keep off Apple's GPU. `samples` is for Gibbs."""
     for message in FALSE_ALARMS:
         warnings.filterwarnings("ignore", message)
     given: Any = trainer
     if trainer.strategy.root_device.type == "mps":
         warn("Apple's GPU has no sparse gradients, so this runs on the CPU.")
-        given.strategy.accelerator, given.strategy.root_device = (
-            CPUAccelerator(),
-            torch.device("cpu"),
-        )
+        given.strategy.accelerator = CPUAccelerator()
+        given.strategy.root_device = torch.device("cpu")
     for kind, reason in UNSUITED.items():
         if _has(trainer, kind):
             raise InputError(f"{kind.__name__} cannot work here: {reason}")
@@ -122,14 +120,6 @@ def rewind(checkpoint: dict[str, Any], epoch: int, batches: int, begun: bool) ->
     epochs = {"ready": started, "started": started, "processed": epoch, "completed": epoch}
     loop["epoch_progress"] = {"total": epochs, "current": epochs}
     done = loop["epoch_loop.batch_progress"]["total"]["processed"]
-    loop["epoch_loop.batch_progress"] = {
-        "total": dict.fromkeys(epochs, done),
-        "current": dict.fromkeys(epochs, batches),
-        "is_last_batch": False,
-    }
-    idle = dict.fromkeys(epochs, 0)
-    loop["epoch_loop.val_loop.batch_progress"] = {
-        "total": idle,
-        "current": idle,
-        "is_last_batch": False,
-    }
+    for name, total, current in (("epoch_loop", done, batches), ("epoch_loop.val_loop", 0, 0)):
+        counts = {"total": dict.fromkeys(epochs, total), "current": dict.fromkeys(epochs, current)}
+        loop[f"{name}.batch_progress"] = counts | {"is_last_batch": False}

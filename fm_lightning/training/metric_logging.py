@@ -41,16 +41,13 @@ class MetricLogger(nn.Module):
         steps, self._steps = self._steps, []
         raw, labels, weights, *_ = zip(*steps, strict=True)
         outputs = self.task.as_logged().output(torch.cat(raw))
-        self.trained.update(
-            outputs, torch.cat(labels), weights[0] if weights[0] is None else torch.cat(weights)
-        )
+        joined = None if weights[0] is None else torch.cat(weights)
+        self.trained.update(outputs, torch.cat(labels), joined)
         metrics, _ = _finish(self.trained)
         if not metrics:
             return
         metrics["loss"] = self.task.loss_from(metrics)
-        if penalties := [
-            each.penalty * len(each.raw) for each in steps if each.penalty is not None
-        ]:
+        if penalties := [it.penalty * len(it.raw) for it in steps if it.penalty is not None]:
             penalty = torch.stack(penalties).sum() / len(outputs)
             metrics["l2"] = model.trainer.strategy.reduce(penalty, reduce_op="mean").item()
             metrics["loss"] += metrics["l2"]
@@ -97,11 +94,8 @@ class MetricLogger(nn.Module):
             )
         fewest, what = min((clicks, "click"), (len(rows) - clicks, "non-click"))
         if fewest < HANDFUL and self.task.logistic:
-            plural = "s" * int(fewest != 1)
-            warn(
-                f"The {name} rows have only {fewest} {what}{plural}, so their "
-                "metrics are mostly chance."
-            )
+            what += "s" * int(fewest != 1)
+            warn(f"The {name} rows have only {fewest} {what}, so their metrics are mostly chance.")
 
 
 def _finish(metric: Metric, keep_all: bool = False) -> tuple[dict[str, float], Tensor | None]:

@@ -103,7 +103,7 @@ class Network(LightningModule, ABC):
         checkpoint[stored.KEY] = {
             "format": stored.FORMAT,
             "model": type(self).__name__,
-            "encoder": self.encoder.state,
+            "encoder": {"fields": self.encoder.json},
             "task": [self.task.name, *astuple(self.task)],
             "chosen": self.chosen,
             "provenance": self.provenance.state(),
@@ -113,7 +113,7 @@ class Network(LightningModule, ABC):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ours = stored.our_entry(checkpoint)
         with stored.damage_reported("The checkpoint"):
-            encoder = Encoder.from_state(ours["encoder"])
+            encoder = Encoder.from_json(ours["encoder"]["fields"])
             with torch.device("meta"):  # No size in the file is believed before it is checked.
                 outline = type(self)(**self.hparams)
                 outline.build(encoder)

@@ -23,9 +23,8 @@ def draw_plots(writer: Any, histogram: Tensor, step: int) -> None:
     false, true, rate = false[points], true[points], positives.sum() / both.sum()
 
     tenth = np.unique((above * CALIBRATION_BINS - 1e-9).astype(int), return_inverse=True)[1]
-    predicted, observed = (
-        np.bincount(tenth, each) / np.bincount(tenth, both) for each in (scores * both, positives)
-    )
+    predicted = np.bincount(tenth, scores * both) / np.bincount(tenth, both)
+    observed = np.bincount(tenth, positives) / np.bincount(tenth, both)
     top = max(predicted.max(), observed.max())
 
     roc = [0, *false / false[-1]], [0, *true / true[-1]]

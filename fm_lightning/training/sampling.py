@@ -1,60 +1,39 @@
 """Setting up a BayesianFM's sampler, and choosing its prior."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from fm_lightning.batch import Rows
+from fm_lightning.bayes.design import Design
 from fm_lightning.bayes.sampler import Sampler
 from fm_lightning.data.splits import TRAIN, VAL
-from fm_lightning.errors import InputError, suggest, warn
+from fm_lightning.errors import InputError, suggest
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.nn.table import EmbeddingTable
-from fm_lightning.training.checkpoint import damage_reported
-from fm_lightning.training.network import Network
 from fm_lightning.training.search import MARGIN, choose_settings, first_guess, has_few_clicks
 from fm_lightning.training.start import Start
 from fm_lightning.training.steppers import GibbsStepper
 from fm_lightning.training.trials import mean_loss, split_into_folds
 
 FEW_ROWS = 40_000
-TRIAL_RANKS = 10, 48
+TRIAL_RANKS = [10, 48]
 AFFORDABLE = 0.02
 """Times clicks over fields², the rate for the weights that `make sweep` shows to be harmless."""
 
 
-def make_sampler(
-    model: Network,
-    start: Start,
-    state: dict[str, Any],
-    with_validation: bool,
-    rank: int,
-    prior: float,
-    history: dict[str, str],
-    graded: bool,
-) -> Sampler:
-    """A sampler at its start. The last four arguments are BayesianFM's."""
+def make_design(start: Start, history: dict[str, str], with_validation: bool) -> Design:
+    """The rows that the sampler trains on."""
     encoder, (train, val, _) = start.encoder, start.encoded.splits
     if encoder.linear_only:
         raise InputError("BayesianFM takes no `linear_only` field. Its priors see to that.")
-    if graded and train.grades is None:
-        warn("`model.graded` cannot take effect: these labels were not cut from grades.")
     if val.weights is not None and val.labels is not None:
         # Rows that train must lose the weight that undid the down-sampling of non-clicks.
         kept = torch.where(val.labels > 0, 1, start.data.negative_rate)
         val = replace(val, weights=val.weights * kept.to(val.weights))
     pairs = [(_field(encoder, a, owner=True), _field(encoder, b)) for a, b in history.items()]
     rows = [train, val] if with_validation and len(val) else [train]
-    design = rows, encoder.sizes, pairs, start.encoded.counted
-    graded = graded and train.grades is not None
-    sampler = Sampler(*design, start.task, (rank, model.rank), prior, graded, model.cursor.seed)
-    if start.kind == "resumed":
-        with damage_reported("The checkpoint"):
-            sampler.restore(state)
-    elif start.kind == "warm":
-        sampler.build_on([each.detach().float().clone() for each in model.table.parameters()])
-    return sampler
+    return Design(rows, encoder.sizes, pairs, start.encoded.counted)
 
 
 def _field(encoder: Encoder, name: str, owner: bool = False) -> int:
@@ -96,7 +75,8 @@ def choose_prior(start: Start) -> float:
 def _trial(start: Start, train: Rows, fold: Rows | None, prior: float) -> float:
     """The loss of a short run, summed over the validation rows and the fold's."""
     sizes, task, val = start.encoder.sizes, start.task, start.encoded.splits[VAL]
-    sampler = Sampler([train], sizes, [], start.encoded.counted, task, TRIAL_RANKS, prior, False, 0)
+    design = Design([train], sizes, [], start.encoded.counted)
+    sampler = Sampler(design, task, TRIAL_RANKS, prior, graded=False, seed=0)
     sweeps = min(150, max(50, 10**6 // len(train)))  # Fewer rows take longer to show their pairs.
     table = EmbeddingTable(sizes, TRIAL_RANKS[1], generator=torch.Generator()).eval()
     stepper = GibbsStepper(table, sampler, sweeps, burn_in=sweeps * 3 // 10)

@@ -42,10 +42,9 @@ def choose_settings(
 
 
 def has_few_clicks(start: Start) -> bool:
-    """Whether trials are to cross-validate. Counted rows are not, since folds would part them."""
-    return (
-        start.encoded.evidence(VAL, start.task.logistic) < FEW_CLICKS and not start.encoded.counted
-    )
+    """Whether to cross-validate. Counted rows never do, since folds would separate their pairs."""
+    clicks = start.encoded.evidence(VAL, start.task.logistic)
+    return clicks < FEW_CLICKS and not start.encoded.counted
 
 
 def _coordinate_search(trials: Trials, best: Settings, free: list[str], budget: float) -> Settings:
@@ -68,11 +67,9 @@ def _coordinate_search(trials: Trials, best: Settings, free: list[str], budget: 
 
     for step in (3, 3, math.sqrt(3)):
         for name in free:
-            for factor in (step, 1 / step):
-                while loss(best) - NOISE > loss(
-                    other := best | {name: _rounded(best[name] * factor)}
-                ):
-                    best = other
+            for times in (step, 1 / step):
+                while loss(best) - NOISE > loss(new := best | {name: _rounded(best[name] * times)}):
+                    best = new
     return best
 
 
@@ -82,34 +79,29 @@ def _cautious_search(trials: Trials, guess: Settings, free: list[str], budget: f
     It starts from a model that is nearly the constant. Each setting in turn is then made as bold
     as it needs to be, and no bolder, to come within `MARGIN` of its lowest loss.
     """
-    ladders = {
-        name: [_rounded(guess[name] * factor) for factor in LADDERS[name]]
-        for name in LADDERS
-        if name in free
-    }
+    ladders = {k: [_rounded(guess[k] * each) for each in LADDERS[k]] for k in LADDERS if k in free}
     if rates := ladders.get("learning_rate"):
         ladders["learning_rate"] = sorted({min(rate, HIGHEST_RATE) for rate in rates})
     folds = int(min(FOLDS, max(1, budget // 40)))
     epochs = int(min(30, max(2, budget // (12 * folds))))
-    losses = cache(
-        lambda *values: trials.on_folds(dict(zip(guess, values, strict=True)), folds, epochs)
-    )
+    losses = cache(lambda **settings: trials.on_folds(settings, folds, epochs))
     best = guess | {name: ladder[0] for name, ladder in ladders.items() if name != "learning_rate"}
     for name, ladder in ladders.items():
         tried: list[float] = []
         for value in ladder:
-            tried.append(losses(*(best | {name: value}).values()))
+            tried.append(losses(**best | {name: value}))
             if tried[-1] > min(tried) + MARGIN:
                 break
-        best[name] = next(
-            v for v, loss in zip(ladder, tried, strict=False) if loss <= min(tried) + MARGIN
-        )
+        best[name] = ladder[[loss <= min(tried) + MARGIN for loss in tried].index(True)]
     return best
 
 
-def cautious_dense_rate(start: Start, usual: float) -> float:
-    """A rate in proportion to the clicks. At the usual one, dense layers learn few by heart."""
-    return _rounded(usual * min(1, start.encoded.evidence(TRAIN, start.task.logistic) / 2000))
+def choose_dense_rate(start: Start, usual: float) -> Settings:
+    """With few clicks, a rate in proportion. At the usual one, dense layers learn them by heart."""
+    if start.kind != "fresh" or not start.data.holds_out or not has_few_clicks(start):
+        return {}
+    share = min(1, start.encoded.evidence(TRAIN, start.task.logistic) / 2000)
+    return {"dense_learning_rate": _rounded(usual * share)}
 
 
 def first_guess(start: Start) -> Settings:

@@ -22,6 +22,7 @@ MOST_TRIAL_ROWS = 2_000_000
 MOST_VALIDATION_ROWS = 200_000
 
 Settings = dict[str, float]
+Epoch = Iterable[Batch]
 
 
 @dataclass
@@ -63,16 +64,13 @@ class Trials:
         loader = Loader(rows, self.batch_size, cursor)
         return islice(loader, MOST_TRIAL_ROWS // loader.stride + 1)
 
-    def _train(
-        self, settings: Settings, epochs: Iterable[Iterable[Batch]]
-    ) -> Iterator[EmbeddingTable]:
+    def _train(self, settings: Settings, epochs: Iterable[Epoch]) -> Iterator[EmbeddingTable]:
         """Yield the table after each epoch."""
         start, generator = self.start, torch.Generator().manual_seed(0)
         shape = start.encoder.sizes, self.rank, start.encoder.linear_only
         table = choose_backend("auto").table(*shape, generator=generator).float().eval()
-        table.set_penalties(
-            settings["l2_linear"], settings["l2_factors"], start.encoded.frequencies
-        )
+        penalties = settings["l2_linear"], settings["l2_factors"]
+        table.set_penalties(*penalties, start.encoded.frequencies)
         table.start_from(start.task.raw_constant)
         adagrad = [torch.zeros_like(each) for each in table.parameters()], settings["learning_rate"]
         stepper = FusedStepper(table, start.task, self.batch_size, lambda: adagrad)

@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from pairs import interacting_table
 from samples import EVERY_KIND, clicks, fit
 from scipy import stats
 from sklearn.metrics import roc_auc_score
@@ -17,7 +18,6 @@ from fm_lightning.bayes.chain import Chain
 from fm_lightning.bayes.design import Design
 from fm_lightning.bayes.posterior import Posterior
 from fm_lightning.bayes.probit import probit_errors
-from fm_lightning.datasets.generated import interacting_table
 from fm_lightning.nn.table import EmbeddingTable
 
 

@@ -226,7 +226,7 @@ def test_held_out_rows_change_neither_the_encoder_nor_the_weights():
     given = {"learning_rate": 0.1, "l2_linear": 1e-3, "l2_factors": 1e-3}
     first, second = (fit(FM, Table(each, "clicked"), **given)[0] for each in (frame, changed))
     assert not changed.equals(frame)
-    assert first.encoder.state == second.encoder.state
+    assert first.encoder.json == second.encoder.json
     assert_same(first.state_dict(), second.state_dict())
 
 

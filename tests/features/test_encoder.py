@@ -40,7 +40,7 @@ def test_rows_that_were_left_out_leave_no_trace():
     all_rows = records(x=["a", "held", "b"])
     all_rows = records(x=all_rows.table["x"].dictionary_encode())
     encoder = Encoder.fit({"x": Categorical("x", 1)}, [all_rows.take(np.array([0, 2]))])
-    assert "held" not in encoder.state["fields"]
+    assert "held" not in encoder.json
 
 
 def test_a_list_is_padded_only_to_the_longest_in_its_batch():
@@ -105,7 +105,7 @@ def test_linear_only_fields_come_first_and_the_state_restores_the_encoder():
     }
     encoder = Encoder.fit(fields, [rows])
     assert (list(encoder.fields), encoder.linear_only) == (["n", "id", "m", "day", "tags"], 1)
-    restored = Encoder.from_state(encoder.state)
+    restored = Encoder.from_json(encoder.json)
     assert_same(restored.encode(rows).as_batch(), encoder.encode(rows).as_batch())
 
 
@@ -133,7 +133,7 @@ def test_counting_in_chunks_gives_the_vocabulary_of_counting_at_once():
     ids = np.random.default_rng(0).zipf(1.1, 400_000) % 10**9
     whole = Encoder.fit({"x": Categorical("x")}, [records(x=ids)])
     chunked = Encoder.fit({"x": Categorical("x")}, (records(x=each) for each in np.split(ids, 8)))
-    assert whole.state == chunked.state
+    assert whole.json == chunked.json
     assert whole.size == 1 + (np.unique(ids, return_counts=True)[1] >= 2).sum()
 
 
@@ -165,7 +165,7 @@ def test_any_values_get_indices_of_their_own_field_before_and_after_a_round_trip
     ]
     encoder = Encoder.fit({field.kind: field for field in fields}, [rows])
     batch = encoder.encode(rows).as_batch()
-    assert_same(Encoder.from_state(encoder.state).encode(rows).as_batch(), batch)
+    assert_same(Encoder.from_json(encoder.json).encode(rows).as_batch(), batch)
     assert batch.values.isfinite().all()
     assert batch.indices[:, 0].all()
     for at, (offset, size) in enumerate(zip(encoder.offsets, encoder.sizes, strict=True)):

@@ -210,7 +210,7 @@ def test_parquet_s_own_types_give_what_the_same_table_gives_as_text():
     first, second = (
         Table(p, "clicked", fields={"ratio": "categorical"}) for p in ("a.csv", "a.parquet")
     )
-    assert first.encoder.state == second.encoder.state
+    assert first.encoder.json == second.encoder.json
     assert_same(*(each.encoded(each.encoder).splits[0].as_batch() for each in (first, second)))
 
 

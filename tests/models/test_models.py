@@ -4,6 +4,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from pairs import interacting_table
 from samples import GRADIENT_MODELS, MODELS, assert_same, clicks, fit, trainer
 from sklearn.metrics import (
     accuracy_score,
@@ -16,7 +17,6 @@ from sklearn.metrics import (
 from fm_lightning import FM, Criteo, InputError, MovieLens, Predictor, Table
 from fm_lightning.backends.numba.table import KernelTable
 from fm_lightning.data.splits import TEST
-from fm_lightning.datasets.generated import interacting_table
 
 every_model = pytest.mark.parametrize("kind", MODELS)
 every_gradient_model = pytest.mark.parametrize("kind", GRADIENT_MODELS)

@@ -42,7 +42,7 @@ class Adagrad(NamedTuple):
 
 
 class ThreadScratch(NamedTuple):
-    """Each thread's fields, and buffer for it to sum their features' gradients in.
+    """Each thread's fields, and a buffer in which it sums their features' gradients.
 
     Between updates, `places`, `vectors` and `scalars` are all zero.
     """

@@ -25,9 +25,7 @@ def kernel(*, parallel: bool) -> Callable[[Any], Any]:
     def compile_lazily(function: Any) -> Any:
         function.__qualname__ += f"_{_SOURCES:08x}"
         compiled = numba.njit(error_model="numpy", parallel=parallel, nogil=True)(function)
-        with contextlib.suppress(
-            RuntimeError
-        ):  # With no folder to write to, it compiles each time.
+        with contextlib.suppress(RuntimeError):  # With nowhere to write, it compiles each time.
             compiled.enable_caching()
         return compiled
 
@@ -53,7 +51,5 @@ def match_threads() -> int:
 
 def scoring_threads() -> int:
     """Only the main thread may use Numba's pool, since its `workqueue` aborts on two callers."""
-    alone = (
-        threading.current_thread() is not threading.main_thread() or torch.get_num_threads() == 1
-    )
-    return 1 if alone else match_threads()
+    on_main = threading.current_thread() is threading.main_thread()
+    return match_threads() if on_main and torch.get_num_threads() > 1 else 1

@@ -45,9 +45,8 @@ def train(
             raw = outputs[start + row] = sums[0, row] + sums[1, row]
             score = float32(1) / (float32(1) + np.exp(-raw)) if logistic else raw
             gradients[2, row] = weights[start + row] * scale
-            gradients[0, row] = gradients[1, row] = gradients[2, row] * (
-                score - labels[start + row]
-            )
+            error = score - labels[start + row]
+            gradients[0, row] = gradients[1, row] = gradients[2, row] * error
         charged = update(zero, some, their, gradients, totals, None, table, adagrad, scratch)
         penalty += charged * batch_size
     return penalty / len(labels)

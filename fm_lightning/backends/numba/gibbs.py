@@ -15,6 +15,9 @@ from numba import float32, int64, prange, uint64
 from fm_lightning.backends.numba.compiling import inner, kernel
 from fm_lightning.backends.numba.vectors import load, quad, store
 
+Work = tuple[np.ndarray, np.ndarray]
+"""The moments and the changes of `draw_block`."""
+
 
 class Block(NamedTuple):
     entities: np.ndarray
@@ -38,7 +41,7 @@ class RowState(NamedTuple):
     """The prediction less its target."""
     weights: np.ndarray
     outside: np.ndarray
-    """Room for each row's u."""
+    """A buffer for each row's u."""
 
 
 class Priors(NamedTuple):
@@ -115,27 +118,20 @@ def draw_block(
     for k in range(len(parameters) + 1):
         if threaded and stretches > 1:
             for stretch in prange(stretches):
-                _visit_rows(int64(stretch), k, block, values, sums, rows, changes, moments)
+                _visit_rows(int64(stretch), k, block, values, sums, rows, (moments, changes))
         else:
             for stretch in range(stretches):
-                _visit_rows(stretch, k, block, values, sums, rows, changes, moments)
+                _visit_rows(stretch, k, block, values, sums, rows, (moments, changes))
         if k < len(parameters):
-            _draw_dimension(k, block, sums[k], moments, parameters[k], priors, changes)
+            _draw_dimension(k, block, sums[k], parameters[k], priors, (moments, changes))
 
 
 @inner
 def _visit_rows(
-    stretch: int,
-    k: int,
-    block: Block,
-    values: Any,
-    sums: np.ndarray,
-    rows: RowState,
-    changes: np.ndarray,
-    moments: np.ndarray,
+    stretch: int, k: int, block: Block, values: Any, sums: np.ndarray, rows: RowState, work: Work
 ) -> None:
     """Pass on the changes in dimension k - 1, and sum the moments for dimension k."""
-    totals, errors, weights, outside = rows
+    (totals, errors, weights, outside), (moments, changes) = rows, work
     entities, start, stop = block.entities, block.stretches[stretch], block.stretches[stretch + 1]
     if k > 0:
         total, moves = totals[k - 1], _nearby(changes)
@@ -156,15 +152,9 @@ def _visit_rows(
 
 @inner
 def _draw_dimension(
-    k: int,
-    block: Block,
-    own: np.ndarray,
-    moments: np.ndarray,
-    parameters: np.ndarray,
-    priors: Priors,
-    changes: np.ndarray,
+    k: int, block: Block, own: np.ndarray, parameters: np.ndarray, priors: Priors, work: Work
 ) -> None:
-    _, counts, columns, starts, holders, amounts, _ = block
+    (_, counts, columns, starts, holders, amounts, _), (moments, changes) = block, work
     noise_precision, means, precisions, normals, overshoot = priors
     paired, zero, one = float32(k > 0), float32(0), float32(1)
     # An entity's state is Σ e, Σ e u, its sum and c₁. A step moves it by base + r × growth.

@@ -60,19 +60,15 @@ def _sum_rows(
     paired, width = bounds[first], bounds[-1]
     for row in range(uint64(start), uint64(stop)):
         later = uint64(min(int64(row) + AHEAD, stop - 1))
-        weighted = weight_penalty = float32(0)
+        weighted = weight_penalty = charge = float32(0)
         summed = squared = factor_penalty = zero
         for slot in range(width):
             index, x = indices[row, slot], value_at(values, row, slot)
             will_read(linear, indices[later, slot], x)
             weight = linear[index]
             weighted += weight * x
-            charge = (
-                float32(0)
-                if inverse_frequency is None
-                else inverse_frequency[index] * float32(x != 0)
-            )
             if inverse_frequency is not None:
+                charge = inverse_frequency[index] * float32(x != 0)
                 weight_penalty += weight * weight * charge
             if slot >= paired:
                 will_read(factors, indices[later, slot], zero)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from numba import int64, prange, uint64
+from numpy import ndarray
 
 from fm_lightning.backends.numba.compiling import inner, kernel
 from fm_lightning.backends.numba.vectors import CACHE_LINE, load, store
@@ -23,9 +24,7 @@ HEIGHT = 256
 
 
 @kernel(parallel=True)
-def multiply(
-    zeros: Any, threads: int, left: np.ndarray, right: np.ndarray, out: np.ndarray
-) -> None:
+def multiply(zeros: Any, threads: int, left: ndarray, right: ndarray, out: ndarray) -> None:
     """out = left @ right, the same for any number of threads. `zeros` are LOW and HIGH long."""
     for thread in prange(threads):
         start = len(left) * int64(thread) // threads
@@ -35,7 +34,7 @@ def multiply(
 
 @inner
 def _multiply_rows(
-    zeros: Any, left: np.ndarray, right: np.ndarray, out: np.ndarray, start: int, stop: int
+    zeros: Any, left: ndarray, right: ndarray, out: ndarray, start: int, stop: int
 ) -> None:
     inputs, columns = right.shape
     flat_right, flat_out = right.ravel(), out.ravel()
@@ -47,7 +46,7 @@ def _multiply_rows(
         height = min(HEIGHT, stop - top)
         for first in range(0, inputs, DEPTH):
             depth = min(DEPTH, inputs - first)
-            _list_nonzeros(left, top, height, first, depth, places, amounts, ends)
+            _list_nonzeros(left, top, height, first, depth, (places, amounts, ends))
             for strip in range(strips):
                 column = min(strip * WIDTH, columns - WIDTH)  # The last overlaps its neighbour.
                 for place in range(depth):
@@ -66,32 +65,25 @@ def _multiply_rows(
 
 
 @inner
-def _load(flat: np.ndarray, start: int, like: Any) -> Any:
+def _load(flat: ndarray, start: int, like: Any) -> Any:
     return load(flat, start, like[0]), load(flat, int64(start) + LOW, like[1])
 
 
 @inner
-def _store(flat: np.ndarray, start: int, vectors: Any) -> None:
+def _store(flat: ndarray, start: int, vectors: Any) -> None:
     store(flat, start, vectors[0])
     store(flat, start + LOW, vectors[1])
 
 
 @inner
 def _list_nonzeros(
-    left: np.ndarray,
-    top: int,
-    height: int,
-    first: int,
-    depth: int,
-    places: np.ndarray,
-    amounts: np.ndarray,
-    ends: np.ndarray,
+    left: ndarray, top: int, height: int, first: int, depth: int, found: tuple[ndarray, ...]
 ) -> None:
     """Of a block of `left`: row r's are from ends[r] up to ends[r + 1].
 
     A place is where its row of the panel starts. The loop has no branch, for speed.
     """
-    count = uint64(0)
+    (places, amounts, ends), count = found, uint64(0)
     for row in range(height):
         for place in range(uint64(depth)):
             amount = left[uint64(top + row), uint64(first) + place]
@@ -101,8 +93,8 @@ def _list_nonzeros(
 
 
 @inner
-def _aligned(rows: int) -> np.ndarray:
-    """Room for that many rows of WIDTH, which starts on a cache line."""
+def _aligned(rows: int) -> ndarray:
+    """A buffer for that many rows of WIDTH, which starts on a cache line."""
     buffer = np.empty(rows * WIDTH + CACHE_LINE, np.float32)
     start = -int64(buffer.ctypes.data) % CACHE_LINE // buffer.itemsize
     return buffer[start : start + rows * WIDTH]

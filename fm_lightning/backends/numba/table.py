@@ -45,9 +45,7 @@ class KernelTable(EmbeddingTable):
             for batch, _, gradients in pending:
                 with torch.enable_grad():
                     outputs = zip(super().forward(batch), gradients, strict=True)
-                    torch.stack(
-                        [(output * each).sum() for output, each in outputs]
-                    ).sum().backward()
+                    torch.stack([(output * it).sum() for output, it in outputs]).sum().backward()
             return super().step(squares, rate)
         ((batch, totals, (linear, pairs, fields, penalty)),) = pending
         by_row = np.stack([linear.numpy(), pairs.numpy(), batch.shares().numpy() * penalty.item()])
@@ -93,12 +91,11 @@ class KernelTable(EmbeddingTable):
     def _adagrad(self, squares: Sequence[Tensor], rate: float) -> Adagrad:
         paired = sum(self.sizes[: self._first()])
         settings = np.array([rate, EPSILON, self.l2_linear, self.l2_factors], np.float32)
-        return Adagrad._make(
-            [*_as_arrays(*squares), self.inverse_frequency.numpy(), paired, *settings]
-        )
+        arrays = *_as_arrays(*squares), self.inverse_frequency.numpy()
+        return Adagrad._make([*arrays, paired, *settings])
 
     def _scratch(self, batch: Batch, rows: int) -> ThreadScratch:
-        """Give each thread a run of fields with about the same work, and buffer for it."""
+        """Give each thread a run of fields with about the same work, and a buffer for it."""
         threads = match_threads()
         cells = min(rows, len(batch.labels)) * np.diff(batch.bounds)
         # About a quarter of a large field's cells are distinct, and each costs eight cells' time.

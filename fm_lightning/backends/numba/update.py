@@ -11,15 +11,7 @@ from numba import float32, int64, prange, uint32, uint64
 
 from fm_lightning.backends.numba.arrays import Adagrad, Slots, ThreadScratch, Weights, value_at
 from fm_lightning.backends.numba.compiling import inner, kernel
-from fm_lightning.backends.numba.vectors import (
-    load,
-    quad,
-    sqrt,
-    store,
-    total,
-    will_read,
-    will_write,
-)
+from fm_lightning.backends.numba.vectors import load, quad, store, total, will_read, will_write
 
 AHEAD = 24
 """How many features ahead the table is prefetched."""
@@ -111,17 +103,8 @@ def _step_features(
 ) -> Any:
     """Step each feature that has a place, clear the place, and return the features' penalty."""
     _, linear, factors = table
-    (
-        _,
-        linear_squares,
-        factor_squares,
-        inverse_frequency,
-        paired,
-        rate,
-        epsilon,
-        l2_linear,
-        l2_factors,
-    ) = adagrad
+    linear_squares, factor_squares, inverse_frequency, paired = adagrad[1:5]
+    rate, epsilon, l2_linear, l2_factors = adagrad[5:]
     _, starts, places, features, vectors, scalars = scratch
     places = places[GAP * thread :]
     weight_penalty, factor_penalty = float32(0), zero
@@ -147,7 +130,7 @@ def _step_features(
             gradient = load(vectors, place, zero) + vector * shrink
             summed = load(factor_squares, index, zero) + gradient * gradient
             store(factor_squares, index, summed)
-            store(factors, index, vector - gradient * rate / (sqrt(summed) + epsilon))
+            store(factors, index, vector - gradient * rate / (np.sqrt(summed) + epsilon))
 
         places[index] = 0
         store(vectors, place, zero)

@@ -4,12 +4,13 @@ Numba leaves a short loop over a row scalar, or pays for its set-up on every row
 vector of the row's length avoids both, and LLVM lowers it to whatever the CPU has. The length
 is part of the type, so the kernels are compiled, and cached, once for each rank.
 
-Vectors take + - * / with each other and with scalars. Nothing here checks bounds.
+Vectors take np.sqrt, and + - * / with each other and with scalars. Nothing here checks bounds.
 """
 
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -138,11 +139,14 @@ def total(_typer: Any, vector: Vector) -> Any:
 
 
 @intrinsic
-def sqrt(_typer: Any, vector: Vector) -> Any:
+def _sqrt(_typer: Any, vector: Vector) -> Any:
     def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         return _call(builder, f"llvm.sqrt.v{vector.lanes}f32", args[0].type, [args[0]])
 
     return vector(vector), build
+
+
+overload(np.sqrt)(lambda x: (lambda x: _sqrt(x)) if isinstance(x, Vector) else None)
 
 
 def _define(operations: tuple[Any, ...], instruction: str) -> None:

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
-from fm_lightning.data.module import DataModule, TaskName
+from fm_lightning.data.dataset import TaskName
+from fm_lightning.data.module import DataModule
 from fm_lightning.data.splits import TEST, SplitMethod
 from fm_lightning.datasets.movielens.layouts import VARIANTS
 from fm_lightning.datasets.movielens.reading import read_ratings
@@ -98,18 +99,15 @@ class MovieLens(DataModule):
         fields: dict[str, Field] = {
             "user": Categorical("user", min_count=1),
             "movie": Categorical("movie", min_count=2),
+            "age": Bucketed("age", buckets=8),
+            "gender": Categorical("gender"),
+            "occupation": Categorical("occupation"),
+            "genres": List("genres"),
+            "year": Categorical("year"),
+            "day": Day("timestamp"),
         }
-        if self.context:
-            context = {
-                "age": Bucketed("age", buckets=8),
-                "gender": Categorical("gender"),
-                "occupation": Categorical("occupation"),
-                "genres": List("genres"),
-                "year": Categorical("year"),
-                "day": Day("timestamp"),
-            }
-            fields |= {k: v for k, v in context.items() if v.column in sample.names}
-        return fields
+        columns = sample.names if self.context else ["user", "movie"]
+        return {name: field for name, field in fields.items() if field.column in columns}
 
     def films_for(self, user: str) -> tuple[Any, Any, Any]:
         """As frames: the user at their last rating, all rated films, and those they have rated."""
@@ -118,8 +116,8 @@ class MovieLens(DataModule):
         names = self.chunks[0].names
         about_films = ["movie", "title", "genres", "year"]
         frames = (chunk.table.select(names).to_pandas() for chunk in self.chunks)
-        splits = [(f[f.user == user], f.drop_duplicates("movie")[about_films]) for f in frames]
-        own, films = (pd.concat(each).astype(str) for each in zip(*splits, strict=True))
+        found = [(f[f.user == user], f.drop_duplicates("movie")[about_films]) for f in frames]
+        own, films = (pd.concat(each).astype(str) for each in zip(*found, strict=True))
         if own.empty:
             raise InputError(f"{self.title} has no user {user!r}.")
         last = own.sort_values("timestamp", key=pd.to_numeric)[-1:]

@@ -33,9 +33,8 @@ def read_ratings(variant: Variant, folder: Path, context: bool) -> Iterator[Reco
     sides = []
     if context:
         movies = _read_whole(folder, variant.movies)
-        sides.append(
-            Side("movie", _text(movies, "movie"), _describe(movies), folder / variant.movies.name)
-        )
+        ids = _text(movies, "movie")
+        sides.append(Side("movie", ids, _describe(movies), folder / variant.movies.name))
     if context and variant.users:
         users = _read_whole(folder, variant.users)
         as_numbers(users["age"])  # While an error can still name this file's line.
@@ -55,7 +54,7 @@ def _read(folder: Path, file: File) -> Iterator[Records]:
         layout = find_header(path, [HEADERS.get(name, name) for name in file.columns])
         ours = {plain(theirs): name for name, theirs in HEADERS.items()}
         layout = layout._replace(names=[ours.get(plain(name), name) for name in layout.names])
-        return (part.select(file.columns, path) for part in read_delimited(path, layout))
+        return (block.select(file.columns, path) for block in read_delimited(path, layout))
     # These are Latin-1, and Arrow takes only one character as a separator.
     text = path.read_bytes().removeprefix(b"\xef\xbb\xbf").decode("latin-1")
     content = text.replace(file.separator, "\x1f").encode()
@@ -63,9 +62,9 @@ def _read(folder: Path, file: File) -> Iterator[Records]:
 
 
 def _read_whole(folder: Path, file: File) -> Records:
-    if not (parts := list(filter(len, _read(folder, file)))):
+    if not (blocks := list(filter(len, _read(folder, file)))):
         raise InputError(f"{folder / file.name} has no rows.")
-    return join(parts)
+    return join(blocks)
 
 
 def _text(records: Records, name: str) -> pa.Array:
