@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-lowest bench accuracy sweep
+.PHONY: train test test-lowest bench accuracy sweep final
 
 train: .venv/installed
 	$(BIN)/python train.py fit --config configs/fm_context.yaml
@@ -18,6 +18,9 @@ test-lowest: .venv-lowest/installed
 
 sweep: .venv/installed
 	$(BIN)/python benchmarks/sweep.py
+
+final: .venv/installed
+	$(BIN)/python benchmarks/final.py
 
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/speed.py

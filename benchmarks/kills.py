@@ -49,7 +49,9 @@ def run(command, folder, kill_after=None):
 
 
 def weights(folder):
-    states = (torch.load(folder / f"{which}.ckpt")["state_dict"] for which in ("best", "last"))
+    states = (
+        torch.load(folder / f"{which}.ckpt")["state_dict"] for which in ("best", "last", "final")
+    )
     return [tensor.numpy().tobytes() for state in states for tensor in state.values()]
 
 

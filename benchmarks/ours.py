@@ -48,7 +48,7 @@ class Whole(Callback):
 
 def fit(work, *options):
     """After one step that loads the kernels, which is start-up, like the imports."""
-    root = Path(work, "runs", str(time.time_ns()))
+    root, options = Path(work, "runs", str(time.time_ns())), ["--final=false", *options]
     clock = ["--trainer.callbacks", f"{__name__}.Clock", "--trainer.val_check_interval", "1.0"]
     warm_up = ["--trainer.limit_train_batches", "1", "--trainer.max_epochs", "1"]
     main(["fit", "--name", "warm-up", "--trainer.default_root_dir", str(root), *options, *warm_up])
@@ -127,7 +127,7 @@ def shapes(work):
 def measure(work, seeds, *options):
     """The test figures and the seconds of `Trainer.fit`, for each seed."""
     root, results = Path(work, "runs", str(time.time_ns())), []
-    options = [*options, "--name", "run", "--trainer.default_root_dir", str(root)]
+    options = [*options, "--final=false", "--name", "run", "--trainer.default_root_dir", str(root)]
     for seed in range(int(seeds)):
         main(
             ["fit", *options, f"--seed_everything={seed}", f"--trainer.callbacks={__name__}.Whole"]

@@ -136,6 +136,7 @@ def scale():
             write_click_log(path, millions * 10**6, header=COLUMNS)
         data = "--data=Table", f"--data.path={path}", "--data.label=label", fields
         run = "--trainer.max_epochs=1", f"--trainer.default_root_dir={WORK}/runs", f"--name={name}"
+        run += ("--final=false",)
         results["fit"].append(ours("watched", "fit", "--model=FM", *TUNED, *data, *run, cold=True))
         best = WORK / "runs" / name / "version_0/checkpoints/best.ckpt"
         options = f"--ckpt_path={best}", f"--input={path}", f"--output={WORK}/scores.csv"
@@ -157,8 +158,10 @@ def start_up():
     header("Command", "Seconds", "Times `import lightning`")
     config = f"fit --config configs/fm_context.yaml --trainer.default_root_dir {WORK}/runs"
     for name, command in {
+        "--help": "--help",
         "fit --help": "fit --help",
         "A mistyped option": f"{config} --model.rnak 8",
+        "fm_context.yaml with `--final false`": f"{config} --final false",
         "The whole of fm_context.yaml": config,
     }.items():
         seconds("train.py", *command.split())
@@ -166,7 +169,7 @@ def start_up():
             (seconds("train.py", *command.split()), seconds("-c", "import lightning"))
             for _ in range(REPEATS)
         ]
-        row(name, f"{median(a for a, _ in pairs):.1f}", spread([a / b for a, b in pairs]))
+        row(name, f"{median(a for a, _ in pairs):.2f}", spread([a / b for a, b in pairs]))
 
 
 def shapes():

@@ -2,8 +2,8 @@
 
 python benchmarks/sweep.py [TABLES]
 
-Each fit goes through the command line, and is judged on fresh rows of the same generator. It
-prints the worst, and exits with 1 if any is past a limit.
+Each fit goes through the command line. Its best and its final weights are judged on fresh rows of
+the same generator. It prints the worst, and exits with 1 if any is past a limit.
 """
 
 import contextlib
@@ -129,16 +129,17 @@ def judge(shape):
             if error:
                 results.append(result._replace(error=error))
                 continue
-            predictor = Predictor.load(f"runs/{model}/version_0/checkpoints/best.ckpt")
-            scores, constant = predictor.predict(fresh), expit(predictor.model.task.constant)
-            figures = loss(scores) / loss(constant), scores.mean() / table.y.mean()
-            results.append(result._replace(loss=figures[0], calibration=figures[1]))
+            for name in ("best", "final"):
+                predictor = Predictor.load(f"runs/{model}/version_0/checkpoints/{name}.ckpt")
+                scores, constant = predictor.predict(fresh), expit(predictor.model.task.constant)
+                figures = loss(scores) / loss(constant), scores.mean() / table.y.mean()
+                results.append(Result(shape, f"{model}, {name}", result.clicks, *figures))
     return results
 
 
 def _fit(model):
     """The error, if there is one."""
-    data = "--data Table --data.path table.csv --data.label y --trainer.logger false --final false"
+    data = "--data Table --data.path table.csv --data.label y --trainer.logger false"
     with (
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()) as said,
@@ -173,11 +174,18 @@ if __name__ == "__main__":
     with TemporaryDirectory() as cache:
         os.environ["FM_LIGHTNING_CACHE"] = str(Path(cache))
         with multiprocessing.get_context("spawn").Pool(None, torch.set_num_threads, [1]) as pool:
-            tables = pool.map(judge, shapes, 1)
+            tables = []
+            for table in pool.imap(judge, shapes):
+                tables.append(table)
+                for each in table:
+                    if not each.passed:
+                        print(each, file=sys.stderr)
     results = [each for table in tables for each in table]
     show("Highest loss", sorted(results, key=lambda it: (1 - it.loss) / (it.loss_limit - 1))[:10])
     show("Worst calibrated", sorted(results, key=lambda it: -it.miscalibration)[:10])
     failed = sum(not each.passed for each in results)
-    print(f"\n{failed} of {len(results)} fits are past a limit, in {time.time() - start:.0f} s.")
+    print(
+        f"\n{failed} of {len(results)} checkpoints are past a limit, in {time.time() - start:.0f} s."
+    )
     print(f"{tables.count([])} of {len(tables)} tables had training rows of one class.")
     sys.exit(bool(failed))

@@ -11,7 +11,7 @@ from samples import CONFIGS, MODELS, clicks
 from scipy.special import expit
 
 from fm_lightning import Criteo, MovieLens, Predictor, Table
-from fm_lightning.cli.commands import COMMANDS
+from fm_lightning.cli.commands import explain, export, load, predict, recommend
 from fm_lightning.features.kinds import KINDS
 
 DOCS = CONFIGS.parent / "docs"
@@ -58,9 +58,11 @@ def test_the_extensions_on_the_architecture_page_train_score_and_explain(monkeyp
     assert expit(predictor.explain(rows[:1]).contribution.sum()) == pytest.approx(scores[0])
 
 
-@pytest.mark.parametrize("each", [*MODELS, Criteo, MovieLens, Table, *COMMANDS.values()])
+@pytest.mark.parametrize(
+    "each", [*MODELS, Criteo, MovieLens, Table, load, predict, recommend, explain, export]
+)
 def test_every_option_is_in_the_help_and_the_reference(each):
     reference = (DOCS / "options.md").read_text("utf-8")
-    for name in inspect.signature(each).parameters:
+    for name in inspect.signature(each).parameters.keys() - {"predictor"}:
         assert f"{name}:" in each.__doc__
         assert re.search(f"`(--)?{name}\\b", reference), name

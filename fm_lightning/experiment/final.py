@@ -20,13 +20,14 @@ from fm_lightning.experiment.runs import Run
 from fm_lightning.experiment.trainers import listed, make_trainer
 from fm_lightning.models.base import Model
 from fm_lightning.training.checkpoint import read_checkpoint
+from fm_lightning.training.search import first_guess
 
 KEPT_OPTIONS = {"accelerator", "strategy", "devices", "num_nodes", "precision", "plugins"}
 KEPT_OPTIONS |= {"accumulate_grad_batches", "limit_train_batches", "deterministic"}
 """The Trainer's options that say how to take steps, and not when to stop or what to log."""
 KEPT_CALLBACKS = WeightAveraging, GradientAccumulationScheduler
 """Those that change the weights. Others may wait for validation metrics."""
-SETTLING_STEPS = 16
+SETTLING_STEPS = 32
 """With fewer, a fit of one epoch on a small log ends while its mean score still swings."""
 
 
@@ -74,7 +75,11 @@ def fit_final(
     origin.chosen, unfinished = dict(best.chosen), run.checkpoint("final-unfinished")
     if resumed := unfinished.exists():
         origin.restore(read_checkpoint(unfinished))
-    origin.prepare(whole, resumed)
+    guess = first_guess(start := origin.prepare(whole, resumed))
+    cautious = origin.chosen.get("l2_linear", 0) > 10 * guess["l2_linear"]
+    if cautious and data.split_method in ("time", "tail") and not resumed:
+        # The older rows had nothing to teach, but the newest may: choose again on all.
+        origin.chosen = {name: v for name, v in origin.chosen.items() if name not in guess}
     steps = math.ceil((rows := whole.sizes[TRAIN]) / data.batch_size)
     settling = max(done / 3, 0 if best.sweeps_per_epoch else SETTLING_STEPS / steps)
     epochs = 2 * done / 3 + settling
@@ -88,5 +93,9 @@ def fit_final(
         callbacks = schedule, SaveLast(unfinished, minutes), Progress(lines=False), signals
         trainer = make_trainer(origin, options, run.folder, callbacks)
         trainer.fit(origin, whole, ckpt_path=unfinished if resumed else None, weights_only=True)
+    # Tomorrow's weekday, say, is then scored as an average one, and not as none at all.
+    for each, offset in zip(start.encoder.fields.values(), start.encoder.offsets, strict=True):
+        if each.kind != "number":
+            origin.table.fill_unknown(offset, start.encoded.frequencies[offset:][: each.size])
     trainer.save_checkpoint(run.final)
     unfinished.unlink(missing_ok=True)

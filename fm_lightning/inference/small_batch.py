@@ -32,7 +32,8 @@ def is_small(source: Source) -> bool:
 def encode_small(encoder: Encoder, source: Source, parse_options: ParseOptions) -> Rows:
     """The same as `encoder.encode` gives for the source's records."""
     places = {name: position(source.names, name, source.title) for name in encoder.columns}
-    cells = dict(zip(places, _cells(source.data, places.values()), strict=True))
+    frame: Any = source.data
+    cells = dict(zip(places, _cells(frame, places.values()), strict=True))
     plain: dict[tuple[str, type], dict[str, Field]] = {}
     for name, field in encoder.fields.items():
         if field.reads and (kind := _plain_type(field, cells[field.column])):
@@ -48,9 +49,7 @@ def encode_small(encoder: Encoder, source: Source, parse_options: ParseOptions) 
         columns = list(dict.fromkeys(name for field in others.values() for name in field.columns))
         records = replace(join(list(source.read(columns))), parse_options=parse_options)
         encoded |= {name: field.encode(records) for name, field in others.items()}
-    return encoder.assemble(
-        [encoded[name] for name in encoder.fields], len(cells[encoder.columns[0]])
-    )
+    return encoder.assemble([encoded[name] for name in encoder.fields], len(frame))
 
 
 def _cells(frame: Any, places: Iterable[int]) -> list[list[Any]]:

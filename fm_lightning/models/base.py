@@ -1,5 +1,6 @@
 """What all models share: Lightning's hooks, each of which hands its work to `training`."""
 
+import math
 from abc import abstractmethod
 from typing import Any, ClassVar
 
@@ -114,7 +115,7 @@ class Model(Network):
     def on_fit_start(self) -> None:
         assert self.start is not None
         start, self.start = self.start, None
-        if start.kind == "fresh" and self.trainer.is_global_zero:
+        if start.kind == "fresh" and start.data.holds_out and self.trainer.is_global_zero:
             start.data.show_fields()
         self.task, self.provenance = start.task, start.provenance
         self.metric_logger = MetricLogger(self.task).to(self.device)
@@ -143,7 +144,7 @@ class Model(Network):
         assert self.stepper is not None
         step, trainer = self.stepper.step(batch), self.trainer
         self.metric_logger.add_step(step, alone=self.sweeps_per_epoch > 0)
-        compat.add_steps(trainer, step.steps - 1)
+        compat.add_steps(trainer, math.ceil(step.batches) - 1)
         self.cursor.advance(self.data.batch_size, batch_idx + 1 == trainer.num_training_batches)
         trainer.should_stop |= self.stepper.finished
         return step.loss

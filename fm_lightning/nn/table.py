@@ -91,6 +91,13 @@ class EmbeddingTable(nn.Module):
         self.factors[self.inverse_frequency == 0] = 0
         self.factors[: sum(self.sizes[: self.linear_only])] = 0
 
+    @torch.no_grad()
+    def fill_unknown(self, start: int, frequencies: Tensor) -> None:
+        """If a field's unknown feature is in no row, make it the mean of the field's features."""
+        if not frequencies[0]:
+            for each in (self.linear[start:], self.factors[start:]):
+                each[0] = (frequencies / frequencies.sum()).to(each) @ each[: len(frequencies)]
+
     def forward(self, batch: Batch) -> Lookup:
         first = self.linear_only
         weights = embedding(batch.indices, self.linear, sparse=True).squeeze(2)

@@ -38,7 +38,7 @@ def adapt(trainer: Trainer, samples: bool) -> None:
     if trainer.strategy.root_device.type == "mps":
         warn("Apple's GPU has no sparse gradients, so this runs on the CPU.")
         given.strategy.accelerator = CPUAccelerator()
-        given.strategy.root_device = torch.device("cpu")
+        given.strategy._root_device = torch.device("cpu")
     for kind, reason in UNSUITED.items():
         if _has(trainer, kind):
             raise InputError(f"{kind.__name__} cannot work here: {reason}")
@@ -73,7 +73,8 @@ def device_and_steps(trainer: Trainer) -> tuple[str, bool]:
 
 def counts_steps(trainer: Trainer) -> bool:
     """Whether a setting or a callback would notice several batches passing as one."""
-    limited = (trainer.limit_train_batches, trainer.val_check_interval)
+    # With a time between validations, the Trainer has no such attribute.
+    limited = trainer.limit_train_batches, getattr(trainer, "val_check_interval", None)
     if trainer.max_steps != -1 or any(isinstance(each, int) for each in limited):
         return True
     return trainer.limit_train_batches != 1 or any(map(_watches_steps, trainer.callbacks))  # type: ignore[attr-defined]

@@ -47,8 +47,8 @@ class MetricLogger(nn.Module):
         if not metrics:
             return
         metrics["loss"] = self.task.loss_from(metrics)
-        if penalties := [it.penalty * len(it.raw) for it in steps if it.penalty is not None]:
-            penalty = torch.stack(penalties).sum() / len(outputs)
+        if penalties := [it.penalty * it.batches for it in steps if it.penalty is not None]:
+            penalty = torch.stack(penalties).sum() / sum(each.batches for each in steps)
             metrics["l2"] = model.trainer.strategy.reduce(penalty, reduce_op="mean").item()
             metrics["loss"] += metrics["l2"]
         _log(model, "train", metrics)

@@ -22,7 +22,8 @@ class Step(NamedTuple):
     penalty: Tensor | None = None
     loss: Tensor | None = None
     """Lightning calls `backward` on it, and then steps the optimizer."""
-    steps: int = 1
+    batches: float = 1
+    """Its rows, in full batches. Each batch that is begun is one step."""
 
 
 class Stepper(ABC):
@@ -52,7 +53,8 @@ class AutogradStepper(Stepper):
         lookup = self.table(batch)
         raw = lookup.linear + self.interact(lookup)
         loss = (self.task.loss(raw, batch) + lookup.penalty) * batch.fullness
-        return Step(raw.detach(), batch.labels, batch.weights, lookup.penalty.detach(), loss)
+        penalty = lookup.penalty.detach()
+        return Step(raw.detach(), batch.labels, batch.weights, penalty, loss, batch.fullness)
 
 
 @dataclass
@@ -70,8 +72,7 @@ class FusedStepper(Stepper):
     def step(self, batch: Batch) -> Step:
         raw, penalty = self.table.train_fm(batch, self.task, self.batch_size, *self.adagrad())
         loss = (self.task.loss(raw, batch) + penalty).requires_grad_() if self.gives_loss else None
-        steps = -(-len(raw) // self.batch_size)
-        return Step(raw, batch.labels, batch.weights, penalty, loss, steps)
+        return Step(raw, batch.labels, batch.weights, penalty, loss, len(raw) / self.batch_size)
 
 
 @dataclass

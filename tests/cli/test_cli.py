@@ -46,7 +46,7 @@ def test_every_config_fits_and_fills_its_run_folder(cli, config, movielens_root,
     sampled = (
         {"train/l2", "val/bce", "val/auroc", "val/accuracy"} if "bayes" in config.stem else set()
     )
-    assert set(figures) == FIGURES - sampled
+    assert {name for name in figures if "chosen/" not in name} == FIGURES - sampled
     assert all(map(math.isfinite, figures.values()))
     assert figures["train/loss"] == pytest.approx(figures["train/bce"] + figures.get("train/l2", 0))
     assert {path.name for path in folder.glob("checkpoints/*")} == {
@@ -55,7 +55,7 @@ def test_every_config_fits_and_fills_its_run_folder(cli, config, movielens_root,
         "final.ckpt",
     }
     events = EventAccumulator(str(folder)).Reload()
-    assert set(events.Tags()["scalars"]) == set(figures)
+    assert set(events.Tags()["scalars"]) == FIGURES - sampled
     assert set(events.Tags()["images"]) >= {
         "plots/roc",
         "plots/precision_recall",
@@ -127,8 +127,8 @@ def test_a_wrong_option_gets_a_short_error_that_names_it(refusal, fm, options, m
 
 def test_a_missing_command_model_or_checkpoint_is_named(refusal, fm):
     assert "Did you mean 'fit'?" in refusal("fitt")
-    assert "--data: " in refusal("fit")
-    assert "--model: " in refusal("fit", "--data", "MovieLens")
+    assert "--data Criteo or" in refusal("fit")
+    assert "--model " in refusal("fit", "--data", "MovieLens")
     assert "Run `fit`" in refusal("test", *fm)
 
 

@@ -130,14 +130,14 @@ def test_an_input_that_is_cut_short_while_it_is_scored_is_an_error(predictor, mo
     assert not Path("out.csv").exists()
 
 
-def test_a_formula_in_a_csv_output_stays_text_and_other_cells_stay_exact(predictor, caplog):
+def test_a_formula_in_a_csv_output_stays_text_and_other_cells_stay_exact(predictor):
     cells = ["=1+1", "+cmd|' /C calc'!A0", "@SUM(A1)", "-5", "@anna", "+49 30 1", "a=b"]
     rows = FRAME[:7].assign(request=cells)
-    predictor.write_scores(rows, "out.csv", "request")
+    with pytest.warns(UserWarning, match="before 3 cells"):
+        predictor.write_scores(rows, "out.csv", "request")
     predictor.write_scores(rows, "out.parquet", "request")
     assert pd.read_csv("out.csv").request.tolist() == [f"'{each}" for each in cells[:3]] + cells[3:]
     assert pd.read_parquet("out.parquet").request.tolist() == cells
-    assert "before 3 cells" in caplog.text
 
 
 def test_an_output_that_is_replaced_keeps_its_mode(predictor):
