@@ -21,7 +21,7 @@ DOCS = CONFIGS.parent / "docs"
     ("page", "outputs"),
     [
         ("your-data.md", {"scores.csv": 2000}),
-        ("serving.md", {"top.csv": 20 * 5, "parts.parquet": 2000 * 22}),
+        ("serving.md", {"top.csv": 20 * 5, "terms.parquet": 2000 * 22}),
     ],
 )
 def test_a_guide_runs(cli, page, outputs):
@@ -41,6 +41,22 @@ def test_a_guide_runs(cli, page, outputs):
             )
     for name, rows in outputs.items():
         assert len((pd.read_csv if Path(name).suffix == ".csv" else pd.read_parquet)(name)) == rows
+
+
+@pytest.mark.parametrize("page", ["docs/training.md", "README.md"])
+def test_a_page_s_python_runs(page):
+    for name in ("clicks", "tomorrow"):
+        clicks(600).to_csv(f"{name}.csv", index=False)
+    for code in re.findall(r"```python\n(.*?)```", (DOCS.parent / page).read_text("utf-8"), re.S):
+        exec(code, {})
+    assert len(list(Path("runs").glob("*/version_0/checkpoints/final.ckpt"))) == 1
+
+
+def test_every_file_that_the_architecture_page_names_exists():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (DOCS / "architecture.md").read_text("utf-8"))
+    roots = DOCS.parent, DOCS.parent / "fm_lightning"
+    assert len(named) > 30
+    assert [name for name in named if not any((root / name).exists() for root in roots)] == []
 
 
 def test_the_extensions_on_the_architecture_page_train_score_and_explain(monkeypatch):
