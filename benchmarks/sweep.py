@@ -184,8 +184,7 @@ if __name__ == "__main__":
     show("Highest loss", sorted(results, key=lambda it: (1 - it.loss) / (it.loss_limit - 1))[:10])
     show("Worst calibrated", sorted(results, key=lambda it: -it.miscalibration)[:10])
     failed = sum(not each.passed for each in results)
-    print(
-        f"\n{failed} of {len(results)} checkpoints are past a limit, in {time.time() - start:.0f} s."
-    )
+    seconds = time.time() - start
+    print(f"\n{failed} of {len(results)} checkpoints are past a limit, in {seconds:.0f} s.")
     print(f"{tables.count([])} of {len(tables)} tables had training rows of one class.")
     sys.exit(bool(failed))

@@ -77,7 +77,7 @@ class TrainingCLI(LightningCLI):
         parser.set_help("trainer.max_epochs", f"Stop after this many epochs. {EPOCHS}")
         # Every command takes a run's config, and shows only the options that it uses.
         parser.add_function_arguments(fit, skip={"model", "data", "seed_everything", "config"})
-        parser.add_argument("--warm_start", type=str | None, help="A checkpoint to train on from.")
+        parser.add_argument("--warm_start", type=str | None, help="Start a new run from this file.")
         for name in set(SHOWN["fit"]) - set(SHOWN.get(self.command, ["name", "ckpt_path"])):
             parser.set_help(name, None)
         if self.command == "tune":
@@ -160,15 +160,15 @@ class TrainingCLI(LightningCLI):
         report.say(f"\nWeights: {path} (step {checkpoint['global_step']})")
 
     def run_tune(self) -> None:
-        config, output = self.config, Path(self.plain.pop("output"))
+        config, output = self.config, Path(self.config.output)
         for name in ("ckpt_path", "warm_start"):
             require(config[name] is None, f"command.{name}", config[name], "left out of `tune`")
         require(output.suffix in (".yaml", ".yml"), "command.output", str(output), "a .yaml file")
         if output.exists() and any(map(output.samefile, self.files)):
             raise InputError(f"--output {output} is the config, and would be overwritten.")
-        recipe = self.options, self.plain.pop("trials"), config.patience, config.seed_everything
-        best = tune(self.model, self.datamodule, self.typed, self.runs, *recipe)
+        best = tune(self.model, self.datamodule, self.typed, self.runs, config, self.options)
         self.plain["model"]["init_args"] |= best
+        del self.plain["trials"], self.plain["output"]
         write_config(settled(self.plain, self.datamodule) | {"name": None}, output)
         print(f"Now run: fm-lightning fit --config {output}")
 

@@ -30,7 +30,7 @@ class DataSet(ABC):
     headerless: Sequence[str] = ()
     """The label and the other columns of a file with no header, if the data set has such files."""
     arguments: dict[str, Any]
-    """What it was made with."""
+    """The arguments that it was made with."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         data = super().__new__(cls)
@@ -53,7 +53,7 @@ class DataSet(ABC):
 
     @abstractmethod
     def choose_fields(self, sample: Records) -> dict[str, Field]:
-        """Given some of the training rows."""
+        """Choose the fields, given a sample of the training rows."""
 
     @abstractmethod
     def targets(self, records: Records, splits: np.ndarray) -> dict[str, np.ndarray]:

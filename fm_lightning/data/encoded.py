@@ -19,7 +19,7 @@ from fm_lightning.errors import InputError
 
 class Encoded(NamedTuple):
     splits: list[Rows]
-    """At TRAIN, VAL and TEST."""
+    """The rows, indexed by TRAIN, VAL and TEST."""
     frequencies: Tensor
     """For each feature, how often it occurs in a training row, on average."""
     mean: float

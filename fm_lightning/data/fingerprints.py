@@ -1,7 +1,7 @@
 """Recognizing the rows that a model has trained on, when they come again in other data.
 
-Equal rows prove nothing, since a log with few columns has many. So a fingerprint knows rows by
-their company: as whole files, as stretches of a file, and as a sample whose labels all recur.
+Equal rows prove nothing, since a log with few columns has many. So a fingerprint matches rows
+only in bulk: as whole files, as stretches of a file, and as a sample whose labels all recur.
 """
 
 import zlib
@@ -121,7 +121,7 @@ class Fingerprint(NamedTuple):
         for shift in np.unique(shifts[telling & (starts >= 0)]):
             run = np.flatnonzero(telling & (starts >= 0) & (shifts == shift))
             changes = data.label_changes[starts[run] + width - 1] - data.label_changes[starts[run]]
-            if changes.sum() < EVIDENCE or len(run) < 0.9 * telling[run[0] : run[-1] + 1].sum():
+            if changes.sum() < EVIDENCE or len(run) < 0.5 * telling[run[0] : run[-1] + 1].sum():
                 continue
             # The block on either side may be there in part.
             first, last = starts[run[0]], starts[run[-1]] + width
@@ -137,7 +137,8 @@ class Fingerprint(NamedTuple):
         twins = len(rows) - len(np.unique(rows))
         by_chance = (1 + 2 * twins) * max(1, len(data) / self.end)
         many = len(np.unique(data.rows[met])) >= max(EVIDENCE, 5 * by_chance)
-        return bool(many and np.isin(data.rows[met], rows, kind="sort").mean() >= 0.98)
+        agreeing = 0.98 if twins else 0.9  # A later export may have corrected some labels.
+        return bool(many and np.isin(data.rows[met], rows, kind="sort").mean() >= agreeing)
 
     def state(self) -> list[Any]:
         return [torch.tensor(v.view(np.int64)) if isinstance(v, np.ndarray) else v for v in self]

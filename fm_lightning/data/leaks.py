@@ -64,10 +64,8 @@ def refuse_copies(data: HashedRows, given: Sequence[slice]) -> None:
                 found = (title for title, each in before if _repeats(data, rows, each))
                 original = next(found, "the files before it")
         if original:
-            raise InputError(
-                f"{name} repeats the rows of {original}, so rows that train would be held out "
-                "too. Give each row once."
-            )
+            harm = "rows that train would be held out too"
+            raise InputError(f"{name} repeats the rows of {original}, so {harm}. Give each once.")
 
 
 def _repeats(data: HashedRows, rows: slice, others: slice) -> bool:

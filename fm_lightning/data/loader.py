@@ -74,7 +74,7 @@ class Loader:
 
 @dataclass
 class Sweeps:
-    """What stands in for an epoch's batches where each step takes all rows: their numbers."""
+    """A sampler's loader. Each sweep takes all rows, so it yields only the sweeps' numbers."""
 
     count: int
     batch_size: int

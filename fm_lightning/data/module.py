@@ -31,7 +31,7 @@ from fm_lightning.progress import counted
 
 SAMPLE_ROWS = 50_000
 HASHED_FIELDS = 16
-"""That many tell rows apart well enough. Checkpoints depend on it."""
+"""Only this many fields go into a row's hash. Stored fingerprints depend on the number."""
 
 
 class Feed(NamedTuple):
@@ -41,7 +41,7 @@ class Feed(NamedTuple):
     cursor: Cursor
     validates: bool = True
     sweeps: int = 0
-    """If each step takes all rows, how many make an epoch."""
+    """The Gibbs sweeps in an epoch, or 0 for a model that trains on batches."""
 
 
 class DataModule(DataSet, LightningDataModule):
@@ -87,7 +87,7 @@ class DataModule(DataSet, LightningDataModule):
         return self.defaults | remembered | self.given
 
     def follow(self, earlier: Provenance, encoder: Encoder) -> None:
-        """Mean what that model's data meant, and hold out none of the rows that it trained on."""
+        """Inherit an earlier model's data options, and hold out no row that it trained on."""
         options, fits, splits = self.options, self._earlier_fits, vars(self).get("_splits_key")
         self.earlier, self._earlier_encoder = earlier, encoder
         if self.options != options:
@@ -213,7 +213,9 @@ class DataModule(DataSet, LightningDataModule):
 
         def chunks() -> Iterator[tuple[Records, np.ndarray]]:
             for chunk in self.chunks:
-                labels = self.targets(chunk, np.full(len(chunk), TRAIN))["labels"]
+                labels = (targets := self.targets(chunk, np.full(len(chunk), TRAIN)))["labels"]
+                if len(self.counted_pairs[0]):  # The same cell with another count is a new row.
+                    labels = np.where(labels, 1, -1) * targets["weights"]
                 yield chunk.select(encoder.columns, self.title), labels
 
         key = fields, encoder.columns, self.parse_options, self.task, self.target_settings()
@@ -266,10 +268,8 @@ class DataModule(DataSet, LightningDataModule):
         """Take a trained model's fields, and refuse them if an option asks for others."""
         asked, has = to_specs(self.asked_fields(encoder)), to_specs(encoder.fields)
         if differing := [name for name in asked | has if asked.get(name) != has.get(name)]:
-            raise InputError(
-                f"The checkpoint's model has other fields than the options ask for: "
-                f"{', '.join(differing[:10])}. A model's fields cannot be changed."
-            )
+            other = f"other fields than the options ask for: {', '.join(differing[:10])}"
+            raise InputError(f"The checkpoint's model has {other}. Its fields cannot be changed.")
         self.fields = encoder.fields
 
     def asked_fields(self, encoder: Encoder) -> dict[str, Field]:

@@ -45,10 +45,8 @@ class Provenance:
     def refuse_swapped(self, negative: str, positive: str) -> None:
         """Raise if what was a click in training now is none."""
         if self.classes == checksum(positive, negative):
-            raise InputError(
-                f"The model was trained with {negative!r} as the click, and here that is "
-                f"{positive!r}. Set `data.positive`."
-            )
+            trained = f"The model was trained with {negative!r} as the click"
+            raise InputError(f"{trained}, and here that is {positive!r}. Set `data.positive`.")
 
 
 def checksum(*parts: object) -> int:

@@ -88,7 +88,7 @@ class Source:
 
 
 def find_sheets(data: SourceLike, wanted: Collection[str], role: str = "") -> list[Source]:
-    """The role, such as "test ", tells a frame from the others in messages."""
+    """Open a file, a glob or a frame. Messages name a frame by its role, such as "test "."""
     if not isinstance(data, str | os.PathLike):
         if not hasattr(data, "iloc") or data.ndim != 2:
             raise InputError(f"Give a path, a glob or a DataFrame, not a {type(data).__name__}.")
@@ -156,7 +156,7 @@ def regrouped(blocks: Iterable[Records]) -> Iterator[list[Records]]:
 
 
 def join(blocks: Sequence[Records]) -> Records:
-    """As one, with each column held by value. Columns that differ in type become text."""
+    """Join blocks, with each column held by value. Columns that differ in type become text."""
 
     def joined(name: str) -> pa.Array:
         pieces = [piece for block in blocks for piece in block.table[name].chunks]
@@ -179,7 +179,7 @@ def join(blocks: Sequence[Records]) -> Records:
 
 
 def as_scalars(cells: pa.Array) -> pa.Array:
-    """As text, numbers or times, which is all that the fields have to know."""
+    """Convert cells to text, numbers or times, the only types that fields read."""
     kind = cells.type
     if pa.types.is_dictionary(kind):
         return as_scalars(cells.dictionary.take(cells.indices))

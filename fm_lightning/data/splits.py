@@ -14,7 +14,7 @@ from fm_lightning.features.times import as_times
 
 TRAIN, VAL, TEST = range(3)
 SHARES = {TEST: 0.2, VAL: 0.1}
-"""Of the rows that are still left, in this order."""
+"""The shares to hold out. Each is taken in turn from the rows that are left."""
 SEED = 42
 
 SplitMethod = Literal["random", "time", "group", "tail"]

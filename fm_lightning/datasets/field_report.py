@@ -30,10 +30,8 @@ def describe_fields(encoder: Encoder, sample: Records, validation: Rows) -> str:
         shares = f"{_missing(field, sample):9.1%}{unknown / values:9.1%}"
         lines.append(f"{name:{width}}  {field.kind:12}{field.size:10,}{shares}")
         if unknown >= NEARLY_ALL * values:
-            notices.append(
-                f"{name!r} is unknown in {unknown / values:.0%} of the validation rows, so it "
-                "tells the model next to nothing. Is its kind the right one?"
-            )
+            notice = f"{name!r} is unknown in {unknown / values:.0%} of the validation rows"
+            notices.append(f"{notice}, so it tells the model next to nothing. Is its kind right?")
     return "\n".join([*lines, *notices])
 
 

@@ -124,7 +124,7 @@ class Table(DataModule):
 
     @property
     def negative_rates(self) -> list[float]:
-        """At TRAIN, VAL and TEST."""
+        """The share of non-clicks that each split kept, indexed by TRAIN, VAL and TEST."""
         return [self.negative_rate] * 2 + [self.test_negative_rate or self.negative_rate]
 
     @property
@@ -150,7 +150,7 @@ class Table(DataModule):
         return sources
 
     def _own_name(self, name: str, option: str) -> str:
-        """As the first file spells it."""
+        """A column's name as the first file spells it."""
         first = self.inputs[TRAIN][0]
         return first.names[position(first.names, name, first.title, f"Set `data.{option}`.")]
 
@@ -200,7 +200,7 @@ class Table(DataModule):
                 raise InputError(f"{sources[0].title} has no rows.")
 
     def rows_to_score(self, columns: list[str]) -> Iterator[Records]:
-        """Those of `path`, which need no label."""
+        """The rows of `path`, which need no label."""
         sources = find_sheets(self.paths[TRAIN], columns)
         for chunk in in_chunks(records for each in sources for records in each.read(columns)):
             yield replace(chunk, parse_options=self.parse_options)
@@ -287,12 +287,12 @@ class Table(DataModule):
         return dict(sorted(fields.items(), key=lambda item: plain(item[0])))
 
     def _is_unique(self, name: str) -> bool:
-        """On all training rows. In a sample of a large log, ids that do recur may not."""
+        """Check on all training rows, since ids that recur in a large log may not in a sample."""
         hashes = np.concatenate([hash_ids(each[name]) for each in self.training_rows("counting")])
         return is_unique(np.unique(hashes, return_counts=True)[1])
 
     def asked_fields(self, encoder: Encoder) -> dict[str, Field]:
-        """What would be inferred gives way to the model's own."""
+        """The fields that options name, and the model's own in place of any inferred ones."""
         _ = self.columns  # It spells the named fields' columns as the file does.
         named = {k: spelt_like(field, encoder.fields.get(k)) for k, field in self.named.items()}
         return self._unless_ignored(encoder.fields | named)

@@ -100,12 +100,11 @@ class BestAndLast(SaveLast):
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._save(trainer)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.on_train_end(trainer, pl_module)  # An epoch that ended with no validation.
-
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step != self.step:
             self._save(trainer, validated=False)
+
+    on_train_epoch_end = on_train_end  # For an epoch that ends with no validation.
 
     def _save(self, trainer: Trainer, validated: bool = True) -> None:
         if trainer.global_step != self.step:

@@ -9,15 +9,18 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, WeightAveraging
+from scipy.optimize import brentq
+from scipy.special import expit
 
 from fm_lightning.data.module import DataModule
-from fm_lightning.data.splits import TRAIN
+from fm_lightning.data.splits import TRAIN, VAL
 from fm_lightning.errors import InputWarning
 from fm_lightning.experiment import report
 from fm_lightning.experiment.callbacks import SaveLast, stopping_on_signals
 from fm_lightning.experiment.progress import Progress
 from fm_lightning.experiment.runs import Run
 from fm_lightning.experiment.trainers import listed, make_trainer
+from fm_lightning.inference.scoring import in_eval_mode, outputs_of
 from fm_lightning.models.base import Model
 from fm_lightning.training.checkpoint import read_checkpoint
 from fm_lightning.training.search import first_guess
@@ -33,7 +36,7 @@ SETTLING_STEPS = 32
 
 @dataclass(eq=False)
 class Schedule(Callback):
-    """Stop after so many epochs, and lower the rates from a third to 0 in the last `settling`.
+    """Stop after `epochs`. For the last `settling`, cut the learning rates to a third, then to 0.
 
     No validation picks a lucky step here, so the weights have to settle by themselves.
     """
@@ -41,9 +44,9 @@ class Schedule(Callback):
     epochs: float
     settling: float
     share: float
-    """The first fit's rows over these. The same prior is a lighter penalty on more rows."""
+    """The first fit's rows divided by these. Penalties are scaled by it, to keep their prior."""
     rates: list[float] = field(default_factory=list)
-    counts_steps = False
+    counts_steps = False  # It lets a kernel take many steps in one call.
 
     def on_train_start(self, trainer: Trainer, model: Any) -> None:
         model.table.l2_linear *= self.share
@@ -73,6 +76,8 @@ def fit_final(
     """Train the model that the run began with for about as many epochs as the best had."""
     done, whole = max(1, best.epochs_done), data.with_all_rows()
     origin.chosen, unfinished = dict(best.chosen), run.checkpoint("final-unfinished")
+    alike = not (origin.trained or data.given_splits()) and data.split_method == "random"
+    shift = _shift_on_fresh_rows(best, data) if alike else 0.0
     if resumed := unfinished.exists():
         origin.restore(read_checkpoint(unfinished))
     guess = first_guess(start := origin.prepare(whole, resumed))
@@ -84,7 +89,7 @@ def fit_final(
     settling = max(done / 3, 0 if best.sweeps_per_epoch else SETTLING_STEPS / steps)
     epochs = 2 * done / 3 + settling
     report.say(f"\nTraining the final weights on all {rows:,} rows, to epoch {epochs:.3g}.")
-    # A call takes that many steps at most, and the rates are to change some 30 times.
+    # This option also caps the steps in one call, and the rates are to change about 30 times.
     options["log_every_n_steps"] = min(50, 1 + int(epochs * steps / 30))
     schedule = Schedule(epochs, settling, data.sizes[TRAIN] / rows)
     with torch.random.fork_rng([]), stopping_on_signals(run) as signals, warnings.catch_warnings():
@@ -97,5 +102,20 @@ def fit_final(
     for each, offset in zip(start.encoder.fields.values(), start.encoder.offsets, strict=True):
         if each.kind != "number":
             origin.table.fill_unknown(offset, start.encoded.frequencies[offset:][: each.size])
+    origin.table.bias.data += shift
     trainer.save_checkpoint(run.final)
     unfinished.unlink(missing_ok=True)
+
+
+def _shift_on_fresh_rows(best: Model, data: DataModule) -> float:
+    """What the logits lack on rows that did not train, if their mean score is plainly off.
+
+    A model with many rare ids explains its own clicks by them, and so scores fresh rows too low.
+    """
+    held_out, rate = data.encoded(best.encoder).splits[VAL:], expit(best.task.constant)
+    if not best.task.logistic or best.sweeps_per_epoch or held_out[0].weights is not None:
+        return 0.0
+    logits = torch.cat([outputs_of(in_eval_mode(best), rows) for rows in held_out]).double().numpy()
+    if len(logits) < 100 or abs((p := expit(logits)).mean() - rate) < 3 * p.std() / len(p) ** 0.5:
+        return 0.0
+    return brentq(lambda shift: expit(logits + shift).mean() - rate, -50, 50)

@@ -1,5 +1,6 @@
 """`fit`: the whole recipe, from a model and its data to tested weights and weights to ship."""
 
+import inspect
 import json
 import os
 import warnings
@@ -15,13 +16,15 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from fm_lightning.data.cache import digest
 from fm_lightning.data.module import DataModule
-from fm_lightning.errors import InputError
+from fm_lightning.errors import InputError, suggest
 from fm_lightning.experiment import report
 from fm_lightning.experiment.callbacks import BestAndLast, stopping_on_signals
 from fm_lightning.experiment.final import final_options, fit_final
+from fm_lightning.experiment.report import Metrics
+from fm_lightning.experiment.resuming import adopt_settings, find_origin, save_origin
 from fm_lightning.experiment.runs import Run, find_checkpoint, runs_folder, write_config
 from fm_lightning.experiment.tensorboard import RunLogger
-from fm_lightning.experiment.trainers import early_stopping, evaluate, make_trainer, monitor
+from fm_lightning.experiment.trainers import early_stopping, evaluate, listed, make_trainer
 from fm_lightning.files import replacing
 from fm_lightning.inference.predictor import Predictor
 from fm_lightning.models.base import Model
@@ -47,7 +50,7 @@ def fit(
 
     Args:
         name: The runs' folder. By default the config file's name, or such as fm_table.
-        ckpt_path: A checkpoint, or `best`, `last` or `final` of the newest run. A fit resumes it.
+        ckpt_path: A checkpoint to resume or evaluate, or the newest `last`, `best` or `final`.
         patience: Stop after this many validations with no lower loss. None or null never does.
         save_minutes: How often a long epoch saves last.ckpt.
         final: Whether to go on to final.ckpt, which has learned from every row.
@@ -55,24 +58,28 @@ def fit(
         config: What to save as config.yaml, in place of these arguments.
         options: Those of Lightning's Trainer, such as `max_epochs`.
     """
+    _check_arguments(model, data, options)
     name = name or f"{type(model).__name__}_{type(data).__name__}".lower()
+    runs, from_python = runs_folder(options.get("default_root_dir"), name), config is None
     recipe = {"name": name, "patience": patience, "save_minutes": save_minutes, "final": final}
     config = config or _config(model, data, options) | recipe | {"seed_everything": seed_everything}
-    runs = runs_folder(options.get("default_root_dir"), name)
     path = find_checkpoint(ckpt_path, runs) if ckpt_path else _requeued(runs, config)
-    run = path and Run.holding(path)
+    run = Run.holding(path) if path else None
     if run and not config.get("warm_start"):
         config = config | {"warm_start": yaml.safe_load(run.config.read_bytes()).get("warm_start")}
     if seed_everything is not None:
         set_seed(seed_everything, verbose=False)
 
-    # Before a folder is made, so that a mistake in the data leaves no empty run behind.
+    # The origin is the model as the run began. The final weights start from it too.
     origin, first_step = deepcopy(model), 0
     if path:
-        if (old := config.get("warm_start")) and old != str(path):
-            origin = type(model).load_from_checkpoint(old, **model.hparams)
-        model.restore(checkpoint := read_checkpoint(path))
-        first_step = checkpoint["global_step"]
+        first_step = (checkpoint := read_checkpoint(path))["global_step"]
+        if from_python:
+            adopt_settings(model, checkpoint)
+            config["model"] = _config(model, data, options)["model"]
+        model.restore(checkpoint)
+        origin = find_origin(model, run, config.get("warm_start"), path)
+    # Before a folder is made, so that a mistake in the data leaves no empty run behind.
     start = model.prepare(data, resumed=bool(path))
     report.say(report.describe(data, warm=start.kind == "warm"))
     callbacks = early_stopping(data, options, patience)
@@ -86,13 +93,14 @@ def fit(
         return run
 
     run = run or rank_zero_only(Run.create)(runs) or Run(runs)
-    saver = BestAndLast(run, monitor(data), save_minutes)
-    save_config = rank_zero_only(lambda *_: _begin(run, config, data))
+    saver = BestAndLast(run, f"val/{start.task.monitor}", save_minutes)
+    save_config = rank_zero_only(lambda *_: _begin(run, config, data, origin))
     callbacks += [saver, LambdaCallback(on_train_start=save_config)]
     loggers = [] if options.get("logger") is False else [RunLogger(run, model, data, first_step)]
+    options["logger"] = [*loggers, *listed(options.get("logger"))]
     for_final = final_options(options)
     with stopping_on_signals(run) as signals:
-        trainer = make_trainer(model, options, run.folder, [*callbacks, signals], loggers)
+        trainer = make_trainer(model, options, run.folder, [*callbacks, signals])
         _train(trainer, model, data, path, first_step)
     model.restore(read_checkpoint(run.best))
     run.metrics = saver.best | {f"chosen/{name}": value for name, value in model.chosen.items()}
@@ -112,6 +120,14 @@ def fit(
     return run
 
 
+def _check_arguments(model: object, data: object, options: dict[str, Any]) -> None:
+    if not (isinstance(model, Model) and isinstance(data, DataModule)):
+        raise InputError('`fit` takes a model and then its data: fit(FM(), Table(rows, "label")).')
+    known = [*inspect.signature(Trainer).parameters, *inspect.signature(fit).parameters]
+    for name in options.keys() - known:
+        raise InputError(f"`fit` has no option {name!r}. {suggest(name, known, list_them=False)}")
+
+
 def _train(trainer: Trainer, model: Model, data: DataModule, path: Path | None, step: int) -> None:
     if path:
         report.say(f"Resuming {path} from step {step:,}.")
@@ -127,14 +143,12 @@ def _train(trainer: Trainer, model: Model, data: DataModule, path: Path | None, 
         report.say("It had ended already. To go on, raise max_epochs or patience.")
 
 
-def _test(
-    trainer: Trainer, model: Model, origin: Model, data: DataModule, options: dict[str, Any]
-) -> dict[str, float]:
+def _test(trainer: Trainer, model: Model, origin: Model, data: DataModule, options: Any) -> Metrics:
     """Test the model beside the one it started from, if that was trained, and show the result."""
     old, folder = {}, Path(trainer.default_root_dir)
     if origin.trained:
         unwatched = options | {"callbacks": None, "logger": None}
-        with warnings.catch_warnings(action="ignore"):  # The new model's are enough.
+        with warnings.catch_warnings(action="ignore"):  # The new model gives the same warnings.
             old = evaluate(make_trainer(model, unwatched, folder), origin, data, "test")
     if tested := evaluate(trainer, model, data, "test"):
         report.say(report.results(model, data, "test", tested, old))
@@ -142,7 +156,7 @@ def _test(
 
 
 def _config(model: Model, data: DataModule, options: dict[str, Any]) -> dict[str, Any]:
-    """The arguments as the command line takes them. A frame or a callback becomes null."""
+    """The arguments as the command line takes them. A frame is left out, and so are callbacks."""
 
     def entry(instance: object, arguments: Any) -> dict[str, Any]:
         kind = type(instance)
@@ -150,12 +164,12 @@ def _config(model: Model, data: DataModule, options: dict[str, Any]) -> dict[str
         return {"class_path": f"{home}.{kind.__name__}", "init_args": dict(arguments)}
 
     def plain(value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else getattr(value, "tolist", lambda: None)()
+        text = str(value) if isinstance(value, Path) else "a DataFrame" * hasattr(value, "iloc")
+        return text or getattr(value, "tolist", lambda: None)()
 
     trainer = {name: v for name, v in options.items() if name not in ("callbacks", "plugins")}
     config = {"model": entry(model, model.hparams), "data": entry(data, data.arguments)}
-    others = {"trainer": trainer, "warm_start": model.loaded_from}
-    return json.loads(json.dumps(config | others, default=plain))
+    return json.loads(json.dumps(config | {"trainer": trainer}, default=plain))
 
 
 def settled(config: dict[str, Any], data: DataModule) -> dict[str, Any]:
@@ -164,8 +178,10 @@ def settled(config: dict[str, Any], data: DataModule) -> dict[str, Any]:
     return config | {"data": config["data"] | {"init_args": arguments}, "ckpt_path": None}
 
 
-def _begin(run: Run, config: dict[str, Any], data: DataModule) -> None:
-    write_config(settled(config, data), run.config)
+def _begin(run: Run, config: dict[str, Any], data: DataModule, origin: Model) -> None:
+    old = origin.trained and (config.get("warm_start") or str(run.checkpoint("start")))
+    save_origin(origin, run)
+    write_config(settled(config, data) | {"warm_start": old or None}, run.config)
     if "SLURM_JOB_ID" in os.environ:
         _job_marker(run, config).touch()
 

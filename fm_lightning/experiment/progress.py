@@ -6,6 +6,8 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+BAR = "{desc} {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}"
+
 
 class Progress(ProgressBar):
     def __init__(self, lines: bool = True) -> None:
@@ -19,14 +21,9 @@ class Progress(ProgressBar):
 
     def on_train_batch_end(self, trainer: Trainer, *others: Any) -> None:
         if self._bar is None:
-            self._bar = tqdm(
-                desc=f"epoch {trainer.current_epoch + 1}",
-                total=trainer.num_training_batches,
-                initial=others[-1],  # The batch's number.
-                bar_format="{desc} {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}",
-                leave=False,
-                disable=None if self.is_enabled else True,
-            )
+            done = {"initial": others[-1], "total": trainer.num_training_batches}
+            style = {"bar_format": BAR, "leave": False, "disable": not self.is_enabled or None}
+            self._bar = tqdm(desc=f"epoch {trainer.current_epoch + 1}", **done, **style)
         self._bar.update()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

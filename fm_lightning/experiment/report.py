@@ -1,7 +1,7 @@
 """What a run prints before and after its work."""
 
-from collections.abc import Iterable, Mapping
-from typing import TextIO
+from collections.abc import Iterable
+from typing import Any, TextIO
 
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -11,7 +11,7 @@ from fm_lightning.errors import printable
 from fm_lightning.experiment.runs import Run
 from fm_lightning.models.base import Model
 
-Metrics = Mapping[str, float]
+Metrics = dict[str, float]
 MORE = {"normalized_entropy": "normalized entropy", "calibration": "calibration"}
 MORE |= {"group_auroc": "AUROC within groups"}
 STAGES = {"val": ("Validation", VAL), "test": ("Test", TEST)}
@@ -30,9 +30,7 @@ def describe(data: DataModule, warm: bool = False) -> str:
     return text
 
 
-def results(
-    model: Model, data: DataModule, stage: str, metrics: Metrics, old: Metrics | None = None
-) -> str:
+def results(model: Model, data: DataModule, stage: str, metrics: Metrics, old: Any = None) -> str:
     """The model's metrics beside any old model's, and those of a constant prediction."""
     columns, (rows, split) = model.task.titles, STAGES[stage]
     lines = [f"\n{rows} rows of {data.split_title(split)}"]

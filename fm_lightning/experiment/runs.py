@@ -76,7 +76,7 @@ def runs_folder(root: str | Path | None, name: str) -> Path:
 
 
 def find_checkpoint(given: str | Path, parent: Path, own: Run | None = None) -> Path:
-    """A path stays as it is. `best`, `last` and `final` are that run's, or the newest one's."""
+    """A path stays as it is. `best`, `last` and `final` are the `own` run's, or the newest."""
     if given not in ("best", "last", "final"):
         return Path(given).expanduser()
     for run in [own] if own else reversed(Run.versions(parent).values()):

@@ -22,13 +22,9 @@ ROWS_BETWEEN_VALIDATIONS, MOST_VALIDATIONS = 250_000, 8
 
 
 def make_trainer(
-    model: Model,
-    options: dict[str, Any],
-    folder: Path,
-    callbacks: Iterable[Callback] = (),
-    loggers: Iterable[Any] = (),
+    model: Model, options: dict[str, Any], folder: Path, callbacks: Iterable[Callback] = ()
 ) -> Trainer:
-    """A Trainer with the user's options, and with these callbacks and loggers besides theirs."""
+    """A Trainer with the user's options, and with these callbacks besides theirs."""
     given: dict[str, Any] = DEFAULTS | options | {"default_root_dir": folder}
     require(not given.get("barebones"), "trainer.barebones", True, "false, or nothing is tested")
     if given.get("max_epochs") is None:
@@ -42,7 +38,7 @@ def make_trainer(
         given["callbacks"].append(Progress())
     saves = any(isinstance(each, Checkpoint) for each in given["callbacks"])
     given["enable_checkpointing"] = saves and given.get("enable_checkpointing") is not False
-    given["logger"] = [*loggers, *listed(given.get("logger"))]
+    given["logger"] = listed(given.get("logger"))
     given["plugins"] = [*listed(given.get("plugins")), AtomicCheckpointIO()]
     for stale in folder.glob("hpc_ckpt_*.ckpt"):  # Under SLURM, Lightning would load it unasked.
         stale.unlink(missing_ok=True)
@@ -54,9 +50,7 @@ def make_trainer(
         raise InputError(f"The Trainer's options: {error}") from None
 
 
-def early_stopping(
-    data: DataModule, options: dict[str, Any], patience: int | None
-) -> list[Callback]:
+def early_stopping(data: DataModule, options: Any, patience: int | None) -> list[Callback]:
     """The callbacks that decide how often a fit validates, and when it stops."""
     require(patience is None or patience >= 1, "command.patience", patience, "at least 1, or null")
     times = min(max(data.sizes[TRAIN] // ROWS_BETWEEN_VALIDATIONS, 1), MOST_VALIDATIONS)

@@ -18,25 +18,20 @@ from fm_lightning.models.base import Model
 
 
 def tune(
-    model: Model,
-    data: DataModule,
-    fixed: Collection[str],
-    folder: Path,
-    options: dict[str, Any],
-    trials: int,
-    patience: int | None,
-    seed: int,
+    model: Model, data: DataModule, fixed: Collection[str], folder: Path, config: Any, options: Any
 ) -> dict[str, Any]:
     """Return the best settings. The first trial has the model's, and the others are near them.
 
     Args:
         fixed: The model's arguments that stay as they are.
         folder: Where the trials are recorded, so that a later search goes on from them.
+        config: It has the number of `trials`, the `patience` and `seed_everything`.
         options: Those of the Trainer.
     """
     with needs_extra("tune"):
         from optuna.samplers import TPESampler
         from optuna.trial import TrialState
+    trials, patience, seed = config.trials, config.patience, config.seed_everything
     require(trials >= 1, "command.trials", trials, "at least 1")
     space = {name: each for name, each in model.search_space.items() if name not in fixed}
     given: dict[str, Any] = dict(model.hparams)

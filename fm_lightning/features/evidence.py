@@ -23,7 +23,7 @@ class Evidence:
         self.weights = np.ones(len(labels)) if weights is None or not weights.any() else weights
 
     def of_groups(self, column: Column, groups: np.ndarray) -> float:
-        """That different values with the same group have similar labels.
+        """The z-score that different values with the same group have similar labels.
 
         Args:
             groups: One for each of the column's distinct values. NaN is in none.
@@ -43,11 +43,11 @@ class Evidence:
         return float((sums**2 - squares).sum() / np.sqrt(variance)) if variance > 1e-18 else 0.0
 
     def of_order(self, column: Column, numbers: np.ndarray) -> float:
-        """That neighbouring numbers have similar labels, as amounts do."""
+        """The z-score that neighbouring numbers have similar labels, as amounts do."""
         return max(self.of_groups(column, _ranges(numbers, count)) for count in (4, RANGES))
 
     def of_identity(self, column: Column, numbers: np.ndarray) -> float:
-        """That many numbers have labels of their own, which a line through their range misses."""
+        """The z-score that many numbers have labels of their own, beyond their range's trend."""
         count = min(RANGES, len(numbers) // 8 + 1)
         ranges = np.nan_to_num(_ranges(numbers, count), nan=count).astype(int)[column.codes]
 

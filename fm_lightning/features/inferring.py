@@ -33,18 +33,15 @@ MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 DATE = rf"(?i)\d\d?[-/.]\d\d?[-/.]\d\d?|\d[ /-]?{MONTH}[ /-]?\d\d|{MONTH} +\d\d?,? \d\d"
 CLOCK = r"\d:\d\d"
 UNIT = re.compile(r"(?:([$€£¥₹]|[A-Z]{3} ) ?)?[-+]?\d[\d.,]* ?([$€£¥₹%]|[^\W\d_]{1,4})?")
+Fields = dict[str, Field]
 FEW = 64
 MOSTLY = 0.9
 """If this share of a column is numbers or times, then the rest is a mistake, and is reported."""
 
 
 def complete_fields(
-    named: dict[str, Field],
-    columns: list[str],
-    sample: Records,
-    evidence: Evidence,
-    confirm_unique: Callable[[str], bool],
-) -> tuple[dict[str, Field], list[str]]:
+    named: Fields, columns: list[str], sample: Records, evidence: Evidence, confirm_unique: Callable
+) -> tuple[Fields, list[str]]:
     """The named fields with those inferred for the other columns, and the columns that get none.
 
     Args:
@@ -87,14 +84,14 @@ def spelt_like(field: Field, other: Field | None) -> Field:
     return field
 
 
-def infer_fields(column: Column, evidence: Evidence) -> dict[str, Field]:
-    """By name. There are none for a column that is unique for each row."""
+def infer_fields(column: Column, evidence: Evidence) -> Fields:
+    """A column's fields by name. There are none for one that is unique for each row."""
     name = column.name
     present = without_blanks(as_ids(column.values)).is_valid().to_numpy(zero_copy_only=False)
     if not present.any():
         return {name: Categorical(name)}
     unique = bool(present.all()) and is_unique(column.counts)
-    as_id: dict[str, Field] = {} if unique else {name: Categorical(name)}
+    as_id: Fields = {} if unique else {name: Categorical(name)}
     if is_list(column):
         return {name: List(name)}
     numbers = _mostly(column, number_readings(column), present)
@@ -118,7 +115,7 @@ def infer_fields(column: Column, evidence: Evidence) -> dict[str, Field]:
 
 
 def is_unique(counts: np.ndarray) -> bool:
-    """Given each value's rows. A few repeats, as from retried requests, make no difference."""
+    """Whether nearly all values occur once. A few repeats, as from retries, do not count."""
     return bool(counts.sum() >= 20 and len(counts) >= 0.99 * counts.sum())
 
 
@@ -182,12 +179,10 @@ def _is_time(
     return bool(TIME_NAME.search(words)) and not names_an_id(words)
 
 
-def _for_numbers(
-    column: Column, numbers: np.ndarray, evidence: Evidence, as_id: dict[str, Field]
-) -> dict[str, Field]:
+def _for_numbers(column: Column, numbers: np.ndarray, evidence: Evidence, as_id: Fields) -> Fields:
     """An amount, an id, or both. The name and the shape decide unless the labels say otherwise."""
     name, finite = column.name, np.isfinite(numbers)
-    as_amount: dict[str, Field] = {name: Bucketed(name)}
+    as_amount: Fields = {name: Bucketed(name)}
     if (numbers[finite] % 1).any():
         return as_amount
     if not finite.any():
@@ -211,7 +206,7 @@ def _for_numbers(
 
 
 def _looks_like_amounts(column: Column, numbers: np.ndarray, unique: bool) -> bool:
-    """As opposed to whole numbers that only name something."""
+    """Whether whole numbers look like amounts, and not like ids."""
     finite = np.isfinite(numbers)
     numbers = numbers[finite]
     if names_an_id(column.name):

@@ -124,6 +124,6 @@ def evident_separator(column: Column) -> str | None:
 
 
 def _share(column: Column, marked: pa.Array) -> float:
-    """Of the rows, given which distinct values are marked."""
+    """The share of the rows whose distinct value is marked."""
     rows = column.counts[marked.fill_null(False).to_numpy(zero_copy_only=False)]
     return float(rows.sum() / len(column.codes))

@@ -57,12 +57,8 @@ def as_numbers(column: Column, usual_mark: str | None = None, remedy: str = "") 
         ((numbers, failed),) = number_readings(column, usual_mark)
         if not failed.any():
             return numbers
-    return agreed(
-        column,
-        number_readings(column),
-        unreadable=f"which is not a number.{remedy}",
-        ambiguous="whose mark may be for decimals or thousands. Set the option `decimal` to , or .",
-    )
+    ambiguous = "whose mark may be for decimals or thousands. Set the option `decimal` to , or ."
+    return agreed(column, number_readings(column), f"which is not a number.{remedy}", ambiguous)
 
 
 def evident_mark(column: Column) -> str | None:

@@ -32,12 +32,9 @@ SHORT_YEAR = r"^(\d\d?/\d\d?/|\d\d[.-]\d\d[.-]|\d\d?[ -][A-Za-z]{3,9}[ -])(\d\d)
 def as_times(column: Column, date_format: str | None = None) -> np.ndarray:
     """The distinct values as seconds since 1970, with NaN for the missing ones."""
     remedy = "Set the option `date_format`, such as %d/%m/%Y or '%m/%d/%Y %H:%M'."
-    return parsing.agreed(
-        column,
-        time_readings(column, date_format),
-        unreadable=f"which is not a time, or not spelt as the others are. {remedy}",
-        ambiguous=f"which may have the day or the month first. {remedy}",
-    )
+    unreadable = f"which is not a time, or not spelt as the others are. {remedy}"
+    ambiguous = f"which may have the day or the month first. {remedy}"
+    return parsing.agreed(column, time_readings(column, date_format), unreadable, ambiguous)
 
 
 def time_readings(column: Column, date_format: str | None = None) -> list[Reading]:

@@ -98,15 +98,11 @@ def _build(model: Model, forms: dict[str, str]) -> onnx.ModelProto:
             singles.append(encoded)
             offsets.append(offset)
     if singles:
-
-        def side_by_side(names: list[str]) -> str:
-            flat = graph.Concat(*names, axis=0)
-            return graph.Transpose(graph.Reshape(flat, [len(names), -1]))
-
         one = helper.make_tensor("", TensorProto.FLOAT, [1], [1])
         ones = graph.ConstantOfShape(graph.Shape(singles[0].indices), value=one)
-        indices = graph.Add(side_by_side([each.indices for each in singles]), offsets)
-        fed = [indices, side_by_side([each.values or ones for each in singles]), *fed]
+        flat = (graph.Concat(*(n or ones for n in it), axis=0) for it in zip(*singles, strict=True))
+        indices, values = (graph.Transpose(graph.Reshape(it, [len(singles), -1])) for it in flat)
+        fed = [graph.Add(indices, offsets), values, *fed]
         examples = [torch.tensor([offsets] * 2), torch.ones(2, len(offsets)), *examples]
 
     head = _export_head(model, [each.to(model.device) for each in examples], bool(singles))

@@ -52,7 +52,7 @@ class Predictor:
     def load(
         cls, path: PathLike, *, decimal: str | None = None, date_format: str | None = None
     ) -> Self:
-        """From a checkpoint of the command line's or of any Trainer's, on the CPU."""
+        """Load a checkpoint of `fit` or of any Trainer, on the CPU."""
         model = Model.load_from_checkpoint(path, backend="auto")
         return cls(model, decimal=decimal, date_format=date_format)
 

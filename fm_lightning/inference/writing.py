@@ -22,7 +22,7 @@ FORMULA = r"(?s)^(=|[-+@].*[(!|])"
 def write_table(
     tables: Iterable[pa.Table], names: Sequence[str], path: Path, inputs: Iterable[Source]
 ) -> int:
-    """As the path's suffix says, and never over one of the inputs. Return how many rows."""
+    """Write CSV or Parquet, by the path's suffix, but never over an input. Return the rows."""
     path = path.expanduser()
     write = {".csv": _write_csv, ".parquet": _write_parquet}.get(path.suffix.lower())
     if write is None:
@@ -54,7 +54,7 @@ def _write_csv(tables: Iterable[pa.Table], names: Sequence[str], path: Path) -> 
 
 
 def _as_text(table: pa.Table) -> tuple[pa.Table, int]:
-    """With ' before each formula, and how many there were."""
+    """The table with ' before each formula, and the number of formulas."""
     count = 0
     for at, cells in enumerate(table.columns):
         if pa.types.is_primitive(cells.type):

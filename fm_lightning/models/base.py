@@ -28,7 +28,7 @@ class Model(Network):
 
     search_space: ClassVar[Space]
     sweeps_per_epoch: ClassVar[int] = 0
-    """If each step takes all rows, how many make an epoch."""
+    """The Gibbs sweeps in an epoch, or 0 for a model that trains on batches."""
     trains_on_validation = False
     default_epochs = 30
     metric_logger: MetricLogger
@@ -72,6 +72,9 @@ class Model(Network):
         self.start = Start.resolve(self, data, resumed, self.trains_on_validation)
         self._built = False
         return self.start
+
+    def prepare_data(self) -> None:
+        compat.ignore_false_alarms()  # Before the callbacks' `setup`.
 
     def setup(self, stage: str) -> None:
         compat.adapt(self.trainer, samples=stage == "fit" and self.sweeps_per_epoch > 0)
@@ -127,7 +130,7 @@ class Model(Network):
 
     @property
     def rows_in_epoch(self) -> int:
-        """As the cursor counts them."""
+        """The training rows or, for a sampler, a batch's rows for each sweep."""
         return self.sweeps_per_epoch * self.data.batch_size or self.data.sizes[TRAIN]
 
     @property
@@ -185,8 +188,7 @@ class Model(Network):
     def validation_step(self, batch: Batch) -> None:
         self.metric_logger.add_held_out(self(batch), batch, self.trainer.state.fn != "fit")
 
-    def test_step(self, batch: Batch) -> None:
-        self.validation_step(batch)
+    test_step = validation_step
 
     def on_validation_epoch_end(self) -> None:
         self.metric_logger.log_held_out(self, "val", self.data.encoded(self.encoder).splits[VAL])

@@ -86,5 +86,5 @@ class BayesianFM(Model):
         if (done := self.stepper.state()["sweeps"] if self.stepper else 0) < self.sweeps:
             warn(
                 f"Only {done:,} of {self.sweeps:,} sweeps ran before the Trainer stopped. All of "
-                f"them take `trainer.max_epochs` {self.default_epochs}."
+                f"them take `trainer.max_epochs` {self.default_epochs}, and no early stop."
             )

@@ -57,7 +57,7 @@ class GradientModel(Model):
     def configure_optimizers(self) -> AdagradAdam:
         """The rates are set when training starts, once they have been chosen."""
         dense = [each for name, each in self.named_parameters() if not name.startswith("table.")]
-        return AdagradAdam(self.table, 0.0, dense, 0.0)
+        return AdagradAdam(self.table, dense)
 
     def make_stepper(self, start: Start, state: dict[str, Any]) -> Stepper:
         table, batch_size = self.table, start.data.batch_size

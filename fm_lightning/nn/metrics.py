@@ -9,7 +9,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 BINS = 2**17
-"""They are even in logit / (4 + |logit|): 0.00006 wide around 0, and 0.002 around ±20."""
+"""The bins are evenly spaced in logit / (4 + |logit|): 0.00006 wide at 0, and 0.002 at ±20."""
 
 
 class BinaryMetrics(Metric):

@@ -12,11 +12,8 @@ from fm_lightning.nn.table import EmbeddingTable
 class AdagradAdam(torch.optim.Adam):
     """Adagrad on the rows of the table that a batch touched, and Adam on dense layers."""
 
-    def __init__(
-        self, table: EmbeddingTable, rate: float, dense: Sequence[nn.Parameter], dense_rate: float
-    ) -> None:
-        groups: Any = {"params": list(table.parameters()), "lr": rate}, {"params": dense}
-        super().__init__(groups, lr=dense_rate, fused=True)
+    def __init__(self, table: EmbeddingTable, dense: Sequence[nn.Parameter]) -> None:
+        super().__init__([{"params": it} for it in ([*table.parameters()], dense)], 0.0, fused=True)
         self.table = table
         for parameter in table.parameters():
             # Adam expects a step count in every state that it loads.

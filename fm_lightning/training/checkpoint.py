@@ -68,10 +68,8 @@ def refuse_misfit(checkpoint: dict[str, Any], model: LightningModule) -> None:
     if stored != {key: each.shape for key, each in model.state_dict().items()}:
         settings = checkpoint["hyper_parameters"].items()
         differing = ", ".join(f"{k} {v}" for k, v in settings if model.hparams.get(k) != v)
-        raise InputError(
-            f"The checkpoint's weights do not fit this {name}: they are those of one with "
-            f"{differing or 'other fields'}."
-        )
+        whose = f"they are those of one with {differing or 'other fields'}"
+        raise InputError(f"The checkpoint's weights do not fit this {name}: {whose}.")
     shapes = [each.shape for each in model.parameters()]
     for optimizer in checkpoint.get("optimizer_states", ()):
         for at, state in optimizer["state"].items():

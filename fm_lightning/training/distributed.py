@@ -27,10 +27,8 @@ def share_gradients(table: EmbeddingTable) -> None:
         most = rows.new_tensor(len(rows))
         distributed.all_reduce(most, distributed.ReduceOp.MAX)
         # All must send as many. The padding adds nothing to row 0.
-        rows, gradients = (_gather(each, int(most)) for each in (rows, gradients))
-        parameter.grad = torch.sparse_coo_tensor(
-            rows[None], gradients, parameter.shape, check_invariants=False
-        )
+        gathered = _gather(rows, int(most))[None], _gather(gradients, int(most))
+        parameter.grad = torch.sparse_coo_tensor(*gathered, parameter.shape, check_invariants=False)
 
 
 def _gather(mine: Tensor, length: int) -> Tensor:

@@ -30,10 +30,13 @@ UNSUITED = {
 }
 
 
+def ignore_false_alarms() -> None:
+    warnings.filterwarnings("ignore", "|".join(FALSE_ALARMS))
+
+
 def adapt(trainer: Trainer, samples: bool) -> None:
-    """Raise for a setting that cannot work, and keep off Apple's GPU. `samples` is for Gibbs."""
-    for message in FALSE_ALARMS:
-        warnings.filterwarnings("ignore", message)
+    """Raise for a setting that cannot work, and keep off Apple's GPU. BayesianFM `samples`."""
+    ignore_false_alarms()
     given: Any = trainer
     if trainer.strategy.root_device.type == "mps":
         warn("Apple's GPU has no sparse gradients, so this runs on the CPU.")

@@ -93,7 +93,7 @@ class MetricLogger(nn.Module):
                 f"{name} rows is {loss:.4f}, against {self.constant[monitor]:.4f}."
             )
         fewest, what = min((clicks, "click"), (len(rows) - clicks, "non-click"))
-        if fewest < HANDFUL and self.task.logistic:
+        if 0 < fewest < HANDFUL and self.task.logistic:
             what += "s" * int(fewest != 1)
             warn(f"The {name} rows have only {fewest} {what}, so their metrics are mostly chance.")
 

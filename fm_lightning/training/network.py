@@ -51,7 +51,6 @@ class Network(LightningModule, ABC):
         """The settings that were left to the model, as it chose them."""
         self.optimizer_state: dict[int, dict[str, Tensor]] = {}
         """That of the checkpoint or of the last fit, for a warm start."""
-        self.loaded_from: str | None = None
 
     @abstractmethod
     def interact(self, lookup: Lookup) -> Tensor:
@@ -81,8 +80,7 @@ class Network(LightningModule, ABC):
         """Make new weights for the encoder's features."""
         paired, plain = len(encoder.fields) - encoder.linear_only, self.interaction == "fm"
         if not (plain or (paired and self.rank)):
-            name = type(self).__name__
-            raise InputError(f"{name} needs a rank above 0, and a field with vectors.")
+            raise InputError(f"{type(self).__name__} needs a rank over 0 and a field with vectors.")
         refuse_if_too_large(encoder.size, self.rank)
         self.encoder = encoder
         self.table = self.backend.table(encoder.sizes, self.rank, encoder.linear_only, not plain)
@@ -148,12 +146,11 @@ class Network(LightningModule, ABC):
         with stored.damage_reported(checkpoint_path):
             model = kind(**checkpoint["hyper_parameters"] | changes)
         model.restore(checkpoint)
-        model.loaded_from = str(checkpoint_path)
         return model
 
 
 def refuse_if_too_large(features: int, rank: int) -> None:
-    """Raise before anything is allocated. Adagrad doubles the table; counting adds 32 bytes."""
+    """Raise before anything is allocated. Adagrad doubles the table; counting takes 32 bytes."""
     needed, memory = features * (8 * (rank + 1) + 32), memory_limit()
     if needed > memory:
         raise InputError(

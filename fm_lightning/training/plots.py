@@ -1,6 +1,7 @@
 """The ROC, precision-recall and calibration plots of the test rows, for TensorBoard."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,19 +24,15 @@ def draw_plots(writer: Any, histogram: Tensor, step: int) -> None:
     false, true, rate = false[points], true[points], positives.sum() / both.sum()
 
     tenth = np.unique((above * CALIBRATION_BINS - 1e-9).astype(int), return_inverse=True)[1]
-    predicted = np.bincount(tenth, scores * both) / np.bincount(tenth, both)
-    observed = np.bincount(tenth, positives) / np.bincount(tenth, both)
-    top = max(predicted.max(), observed.max())
+    sums = np.stack([np.bincount(tenth, each) for each in (scores * both, positives)])
+    top = np.max(calibration := tuple(sums / np.bincount(tenth, both)))
 
     roc = [0, *false / false[-1]], [0, *true / true[-1]]
     precision = true / true[-1], true / (true + false)
-    images = {
-        "roc": _draw("false positive rate", "true positive rate", roc, ([0, 1], [0, 1])),
-        "precision_recall": _draw("recall", "precision", precision, ([0, 1], [rate, rate])),
-        "calibration": _draw("mean score", "click rate", (predicted, observed), ([0, top],) * 2),
-    }
-    for name, image in images.items():
-        writer.add_image(f"plots/{name}", image, step, dataformats="HWC")
+    add = partial(writer.add_image, global_step=step, dataformats="HWC")
+    add("plots/roc", _draw("false positive rate", "true positive rate", roc, ([0, 1], [0, 1])))
+    add("plots/precision_recall", _draw("recall", "precision", precision, ([0, 1], [rate, rate])))
+    add("plots/calibration", _draw("mean score", "click rate", calibration, ([0, top],) * 2))
 
 
 def _draw(x_label: str, y_label: str, curve: tuple, guide: tuple) -> np.ndarray:

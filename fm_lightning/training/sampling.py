@@ -19,7 +19,7 @@ from fm_lightning.training.trials import mean_loss, split_into_folds
 FEW_ROWS = 40_000
 TRIAL_RANKS = [10, 48]
 AFFORDABLE = 0.02
-"""Times clicks over fields², the rate for the weights that `make sweep` shows to be harmless."""
+"""Multiplied by clicks / fields², it is a rate for the weights that `make sweep` finds safe."""
 
 
 def make_design(start: Start, history: dict[str, str], with_validation: bool) -> Design:

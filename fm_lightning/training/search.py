@@ -10,14 +10,14 @@ from fm_lightning.training.trials import FOLDS, Settings, Trials
 BUDGET = 1.5e8
 """Rows × slots that all trials together may train on. That is about two seconds on two cores."""
 NOISE = 3e-5
-"""A gain in the validation loss below this is none."""
+"""Smaller gains in the validation loss are ignored."""
 FEWEST_TRIALS = 3
 HIGHEST_RATE = 0.3
 
 FEW_CLICKS = 100
 """With fewer among the validation rows, `make sweep` shows that a search on them fits noise."""
 MARGIN = 1.0
-"""In the loss summed over rows. One more parameter gains half as much by chance alone."""
+"""The least gain in the summed loss that counts: twice what a useless parameter gains."""
 LADDERS = {
     "l2_linear": (300, 30, 10, 3, 1, 0.3, 0.1, 0.01),
     "l2_factors": (10, 3, 1, 0.3, 0.1, 0.03),
@@ -97,7 +97,7 @@ def _cautious_search(trials: Trials, guess: Settings, free: list[str], budget: f
 
 
 def choose_dense_rate(start: Start, usual: float) -> Settings:
-    """With few clicks, a rate in proportion. At the usual one, dense layers learn them by heart."""
+    """With few clicks, scale the dense layers' rate by their number, or those layers overfit."""
     if start.kind != "fresh" or not start.data.holds_out or not has_few_clicks(start):
         return {}
     share = min(1, start.encoded.evidence(TRAIN, start.task.logistic) / 2000)

@@ -23,7 +23,7 @@ class Step(NamedTuple):
     loss: Tensor | None = None
     """Lightning calls `backward` on it, and then steps the optimizer."""
     batches: float = 1
-    """Its rows, in full batches. Each batch that is begun is one step."""
+    """Its rows divided by the batch size. Each batch that is begun is one step."""
 
 
 class Stepper(ABC):

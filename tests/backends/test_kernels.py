@@ -43,7 +43,9 @@ def make_table(kind, rows, rank, **options):
         table.factors *= 30
         table.linear.normal_(std=0.3)
     table.set_penalties(0.02, 0.05, rows.frequencies(sum(SIZES)))
-    return table, AdagradAdam(table, 0.1, [], 1e-3)
+    optimizer = AdagradAdam(table, [])
+    optimizer.param_groups[0]["lr"] = 0.1
+    return table, optimizer
 
 
 def step_through(table, optimizer, rows):

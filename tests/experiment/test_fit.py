@@ -124,7 +124,7 @@ def test_an_interrupted_final_fit_resumes_to_the_same_weights(log, monkeypatch, 
     saved = Path("runs/broken/version_0/checkpoints")
     assert 10 < torch.load(saved / "final-unfinished.ckpt")["global_step"] < 20
     assert_same(weights(run("broken", ckpt_path="last").final), weights(whole.final))
-    assert {path.stem for path in saved.iterdir()} == {"best", "last", "final"}
+    assert {path.stem for path in saved.iterdir()} - {"start"} == {"best", "last", "final"}
 
 
 def test_a_run_that_is_extended_gets_the_final_weights_of_an_unbroken_one(log):
@@ -141,3 +141,57 @@ def test_a_user_s_callback_and_logger_join_the_recipe_s(log):
     assert len(ends) == 2
     assert pd.read_csv(Path(logger.log_dir, "metrics.csv"))["val/bce"].count() == 2
     assert any(run.folder.glob("events.out.*"))
+
+
+def test_a_resume_needs_neither_the_settings_nor_a_new_model(log):
+    settings = {"learning_rate": 0.05, "l2_linear": 1e-3, "l2_factors": 1e-2, "dropout": 0.2}
+    whole = fit(DeepFM(**settings), log(), name="whole", **QUICK)
+    for name in ("same", "new"):
+        fit(model := DeepFM(**settings), log(), name=name, max_epochs=1, logger=False)
+        model = model if name == "same" else DeepFM()
+        resumed = fit(model, log(), name=name, ckpt_path="last", **QUICK)
+        assert resumed.metrics == whole.metrics
+        assert_same(weights(resumed.final), weights(whole.final))
+        assert "dropout: 0.2" in resumed.config.read_text()
+
+
+def test_a_warm_start_from_memory_resumes_and_repeats_without_its_old_model(cli, log):
+    def warm(name, **options):
+        fit(old := FM(), Table(clicks(seed=1), "clicked"), final=False, **QUICK)
+        return fit(old, log(), name=name, **QUICK | options)
+
+    whole, _ = warm("whole"), warm("broken", max_steps=1)
+    resumed = fit(FM(), log(), name="broken", ckpt_path="last", **QUICK)
+    assert resumed.metrics["old/test/bce"] == whole.metrics["old/test/bce"]
+    assert_same(weights(resumed.final), weights(whole.final))
+    cli("fit", "--config", whole.config, "--name=again")
+    assert_same(weights("runs/again/version_0/checkpoints/best.ckpt"), weights(whole.best))
+
+
+def test_a_mistake_in_the_call_is_named_and_leaves_no_run(log):
+    for arguments in ((log(), FM()), (FM, log()), (FM(), clicks())):
+        with pytest.raises(InputError, match="a model and then its data"):
+            fit(*arguments)
+    with pytest.raises(InputError, match="Did you mean 'max_epochs'"):
+        fit(FM(), log(), max_epoch=2)
+    assert not Path("runs").exists()
+
+
+def test_a_window_whose_labels_were_corrected_is_still_known():
+    rows = clicks(5000)
+    old = fit(FM(), Table(rows[:4000], "clicked"), **QUICK).predictor
+    rows.loc[rows.index[rows.clicked == 1][::30], "clicked"] = 0
+    fit(old.warm_start(), data := Table(rows[1000:], "clicked"), final=False, **QUICK)
+    assert not data.splits[:3000].any()
+
+
+def test_a_grid_of_counts_is_new_when_its_counts_are():
+    def day(seed):
+        grid = pd.MultiIndex.from_product([range(30), range(20), [0, 1]], names=["a", "b", "y"])
+        counts = np.random.default_rng(seed).poisson(np.tile([200, 20], 600))
+        return Table(grid.to_frame(index=False).assign(n=counts), "y", weight="n")
+
+    old = fit(FM(), day(0), **QUICK).predictor
+    assert "old/test/bce" in fit(old.warm_start(), day(1), final=False, **QUICK).metrics
+    with pytest.raises(InputError, match="has trained on"):
+        fit(old.warm_start(), day(0), **QUICK)

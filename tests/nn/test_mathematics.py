@@ -122,7 +122,8 @@ def test_the_penalty_over_an_epoch_has_the_gradient_of_the_whole_table_formula()
 def test_the_optimizer_is_adagrad_on_the_table_and_adam_on_the_rest():
     table, scale = EmbeddingTable([4, 5], rank=3), torch.nn.Parameter(torch.tensor([2.0]))
     copies = [each.detach().clone().requires_grad_() for each in (*table.parameters(), scale)]
-    ours = AdagradAdam(table, 0.1, [scale], 0.01)
+    ours = AdagradAdam(table, [scale])
+    ours.param_groups[0]["lr"], ours.param_groups[1]["lr"] = 0.1, 0.01
     theirs = torch.optim.Adagrad(copies[:3], 0.1), torch.optim.Adam(copies[3:], 0.01)
     for _ in range(4):
         indices = torch.stack([torch.randint(0, 4, (3,)), torch.randint(4, 9, (3,))], 1)

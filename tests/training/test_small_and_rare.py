@@ -25,7 +25,7 @@ from fm_lightning.bayes.posterior import Posterior
 )
 def test_a_part_of_the_sweep_stays_within_its_limits(shape):
     results = judge(shape)
-    assert len(results) == 3
+    assert len(results) == 6
     assert [each for each in results if not each.passed] == []
 
 

@@ -35,7 +35,7 @@ def look_up(
     for thread in prange(threads):
         start = len(slots.indices) * int64(thread) // threads
         stop = len(slots.indices) * (int64(thread) + 1) // threads
-        _sum_rows(zero, start, stop, slots, values, table, inverse_frequency, sums, totals)
+        _sum_rows(zero, (start, stop), slots, values, table, inverse_frequency, (sums, totals))
         _sum_fields(zero, start, stop, slots, values, table.factors, fields)
 
 
@@ -45,18 +45,10 @@ look_up_alone = serial(look_up)
 
 @inner
 def _sum_rows(
-    zero: Any,
-    start: int,
-    stop: int,
-    slots: Slots,
-    values: Any,
-    table: Weights,
-    inverse_frequency: Any,
-    sums: np.ndarray,
-    totals: np.ndarray,
+    zero: Any, span: Any, slots: Slots, values: Any, table: Weights, inverse_frequency: Any, to: Any
 ) -> None:
-    indices, bounds, first = slots
-    bias, linear, factors = table
+    (start, stop), (sums, totals) = span, to
+    (indices, bounds, first), (bias, linear, factors) = slots, table
     paired, width = bounds[first], bounds[-1]
     for row in range(uint64(start), uint64(stop)):
         later = uint64(min(int64(row) + AHEAD, stop - 1))

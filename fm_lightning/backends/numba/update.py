@@ -41,7 +41,7 @@ def update(
     penalties = np.empty(len(scratch.starts))
     for thread in prange(len(scratch.starts)):
         mine = int64(thread)
-        stop = int64(_sum_gradients(zero, mine, slots, values, gradients, totals, scratch))
+        stop = int64(_sum_gradients(zero, mine, slots, values, (gradients, totals), scratch))
         _add_field_gradients(zero, mine, slots, values, field_gradients, scratch)
         penalties[mine] = _step_features(zero, mine, stop, table, adagrad, scratch)
     _step(table.bias, adagrad.bias_squares, 0, _sum(gradients[0]), adagrad.rate, adagrad.epsilon)
@@ -50,16 +50,10 @@ def update(
 
 @inner
 def _sum_gradients(
-    zero: Any,
-    thread: int,
-    slots: Slots,
-    values: Any,
-    gradients: np.ndarray,
-    totals: np.ndarray,
-    scratch: ThreadScratch,
+    zero: Any, thread: int, slots: Slots, values: Any, by_row: Any, scratch: ThreadScratch
 ) -> int:
     """Give each feature a place, and sum its gradients there. Return the first free place."""
-    indices, bounds, _ = slots
+    (indices, bounds, _), (gradients, totals) = slots, by_row
     fields, starts, places, features, vectors, scalars = scratch
     places = places[GAP * thread :]
     start, stop = bounds[fields[thread]], bounds[fields[thread + 1]]
