@@ -49,6 +49,8 @@ class Chain:
         self.sweeps, mean = 0, np.average(targets, weights=design.weights)
         self.bias = float(ndtri(mean)) if probit else 0.0
         """It starts at the click rate. From 0, a low one would take hundreds of sweeps."""
+        self.least_precision = probit * 40 / max(1, design.total_weight * min(mean, 1 - mean))
+        """Ids can separate a handful of clicks, and their weights' variance would then run away."""
         self.known: np.ndarray | float = 0.0
         """What an earlier model adds to each row's prediction."""
         self._totals = np.empty((1 + rank, len(targets)), np.float32)
@@ -116,6 +118,7 @@ class Chain:
         sums, squares = (np.add.reduceat(each, starts, 1, float) for each in (held, held**2))
         centres = sums / (counts + 1)
         precisions = generator.gamma((1 + counts) / 2, 2 / (self.rates + squares - sums * centres))
+        precisions[0] = precisions[0].clip(min=self.least_precision)
         means = generator.normal(centres, (precisions * (counts + 1)) ** -0.5)
         return means.repeat(sizes, 1), precisions.repeat(sizes, 1)
 

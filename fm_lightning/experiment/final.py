@@ -31,7 +31,7 @@ KEPT_OPTIONS |= {"accumulate_grad_batches", "limit_train_batches", "deterministi
 KEPT_CALLBACKS = WeightAveraging, GradientAccumulationScheduler
 """Those that change the weights. Others may wait for validation metrics."""
 SETTLING_STEPS = 32
-"""With fewer, a fit of one epoch on a small log ends while its mean score still swings."""
+"""With fewer, a short fit ends while its mean score still swings. A tiny log gets 4 epochs."""
 
 
 @dataclass(eq=False)
@@ -86,7 +86,7 @@ def fit_final(
         # The older rows had nothing to teach, but the newest may: choose again on all.
         origin.chosen = {name: v for name, v in origin.chosen.items() if name not in guess}
     steps = math.ceil((rows := whole.sizes[TRAIN]) / data.batch_size)
-    settling = max(done / 3, 0 if best.sweeps_per_epoch else SETTLING_STEPS / steps)
+    settling = max(done / 3, 0 if best.sweeps_per_epoch else min(SETTLING_STEPS / steps, 4))
     epochs = 2 * done / 3 + settling
     report.say(f"\nTraining the final weights on all {rows:,} rows, to epoch {epochs:.3g}.")
     # This option also caps the steps in one call, and the rates are to change about 30 times.

@@ -19,6 +19,7 @@ from fm_lightning.bayes.posterior import Posterior
         Shape(1, 100, 40, 0.5, 0, "shuffled"),
         Shape(2, 500, 20, 0.02, 0.7, "by label"),
         Shape(3, 1400, 6, 0.09, 0.7, "by a column"),
+        Shape(85, 36, 18, 0.15, 0, "by label"),
         Shape(4, 30_000, 3, 0.001, 0, "shuffled"),
     ],
     ids=lambda shape: f"{shape.rows}x{shape.columns}",
