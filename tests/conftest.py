@@ -1,5 +1,6 @@
 """Small generated data in the real layouts, and ways to run the product on it."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -36,6 +37,18 @@ def _short_searches(request, monkeypatch):
         request.node.get_closest_marker("real_data") or request.node.get_closest_marker("searches")
     ):
         monkeypatch.setattr("fm_lightning.training.search.BUDGET", 0)
+
+
+@pytest.fixture(autouse=True)
+def _no_plots(request, monkeypatch):
+    """Drawing is half of a small fit's time."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("fm_lightning.training.metric_logging.draw_plots", lambda *_: None)
+        monkeypatch.setattr("fm_lightning.experiment.tensorboard._draw_pairs", lambda *_: None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection of garbage walks all that torch has imported.
 
 
 @pytest.fixture(scope="session")

@@ -82,7 +82,7 @@ def find_checkpoint(given: str | Path, parent: Path, own: Run | None = None) -> 
     for run in [own] if own else reversed(Run.versions(parent).values()):
         if (path := run.checkpoint(str(given))).exists():
             return path
-    raise InputError(f"No run in {parent} has a {given}.ckpt. Give `command.ckpt_path` a file.")
+    raise InputError(f"No run in {parent} has a {given}.ckpt. Run `fit`, or give a file's path.")
 
 
 class _Dumper(yaml.SafeDumper):

@@ -138,7 +138,7 @@ class Number(Amount):
         numbers, counts = tally.values.to_numpy(), tally.counts
         if len(numbers):
             self.low, self.high = float(numbers[0]), float(numbers[-1])
-            self.mean = float(np.average(numbers, weights=counts))
+            self.mean = float(np.average(numbers, weights=counts).clip(self.low, self.high))
             variance = np.average((numbers - self.mean) ** 2, weights=counts)
             self.spread = float(variance**0.5) if len(numbers) > 1 else 1.0
 

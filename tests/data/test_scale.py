@@ -174,24 +174,20 @@ class TestTwoProcesses:
 
     def test_give_the_weights_and_metrics_of_one_and_resume_exactly(self, cli, fit):
         cli(*fit, "--model", "FM", "--model.l2_factors=0.01", "--name", "one")
-        self.launch(*fit, "--model", "FM", "--model.l2_factors=0.01", "--name", "two")
+        saving = {"dirpath": "stops", "every_n_train_steps": 6, "filename": "{step}"}
+        saver = json.dumps({"class_path": "ModelCheckpoint", "init_args": saving})
+        two = "--model=FM", "--model.l2_factors=0.01", f"--trainer.callbacks={saver}"
+        self.launch(*fit, *two, "--name", "two", "--final=false")
         torch.testing.assert_close(self.result("two"), self.result("one"), rtol=0, atol=1e-4)
-        self.launch(
-            *fit,
-            "--model",
-            "FM",
-            "--model.l2_factors=0.01",
-            "--name",
-            "broken",
-            "--trainer.max_steps",
-            "6",
-        )
-        self.launch(*fit, "--name", "broken", "--ckpt_path", "last", torchrun=True)
+        resumed = "--name=broken", "--ckpt_path=stops/step=6.ckpt", "--final=false"
+        self.launch(*fit, *resumed, torchrun=True)
         assert_same(self.result("broken")[0], self.result("two")[0])
 
     def test_train_an_mlp_too_under_torchrun(self, cli, fit):
-        cli(*fit, "--model", "DeepFM", "--model.l2_factors=0.01", "--name", "one")
+        cli(*fit, "--model", "DeepFM", "--model.l2_factors=0.01", "--name", "one", "--final=true")
         self.launch(
             *fit, "--model", "DeepFM", "--model.l2_factors=0.01", "--name", "two", torchrun=True
         )
         torch.testing.assert_close(self.result("two"), self.result("one"), rtol=0, atol=5e-4)
+        finals = (torch.load(f"runs/{n}/version_0/checkpoints/final.ckpt") for n in ("one", "two"))
+        torch.testing.assert_close(*(each["state_dict"] for each in finals), rtol=0, atol=5e-3)

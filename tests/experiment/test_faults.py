@@ -67,7 +67,7 @@ def test_after_a_signal_the_run_resumes_to_the_weights_of_an_unbroken_one(
         {"STRIKE": str(int(number)), "PYTHONPATH": os.pathsep.join(sys.path)},
     )
     done = subprocess.run(
-        [sys.executable, script, *command, "--save_minutes", "0"],
+        [sys.executable, script, *command, "--save_minutes=0", "--final=false"],
         env=os.environ | extra,
         capture_output=True,
         text=True,
@@ -101,9 +101,19 @@ def test_a_save_that_fails_is_an_error_and_leaves_the_earlier_checkpoints_whole(
     def forbid(*_):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
-    cli(*command, "--model", "FM", "--model.rank", 256)
+    given = "--model.learning_rate=0.1", "--model.l2_linear=0.01", "--model.l2_factors=0.01"
+    cli(*command, "--model=FM", "--model.rank=256", "--model.backend=torch", *given)
     before = {path: path.read_bytes() for path in (RUN / "checkpoints").iterdir()}
-    more = [*command, "--ckpt_path", "last", "--trainer.max_epochs", 4, "--patience", 9]
+    more = [
+        *command,
+        "--model=FM",
+        "--model.backend=torch",
+        "--ckpt_path=last",
+        "--trainer.max_epochs",
+        4,
+        "--patience",
+        9,
+    ]
     with no_file_over(100_000):
         assert re.search("File too large: .*checkpoints/", refusal(*more))
     monkeypatch.setattr(torch, "save", forbid)  # A folder's mode would not stop a superuser.

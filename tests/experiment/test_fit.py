@@ -44,7 +44,7 @@ def test_python_and_the_command_line_give_the_same_run(cli, log, name):
 
 
 def test_the_config_of_a_run_from_python_repeats_it_on_the_command_line(cli, log):
-    run = fit(DeepFM(rank=4), log(), seed_everything=5, final=False, **QUICK)
+    run = fit(DeepFM(hidden=[8]), log(), seed_everything=5, final=False, **QUICK)
     cli("fit", "--config", run.config, "--name=again")
     assert_same(weights("runs/again/version_0/checkpoints/best.ckpt"), weights(run.best))
     assert not run.final.exists()

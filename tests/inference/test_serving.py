@@ -250,6 +250,7 @@ def test_on_a_second_day_it_beats_that_day_alone(cli, refusal, kind):
     for seed, rows in enumerate((8000, 4000)):
         write_click_log(Path(f"day{seed}.tsv"), rows, seed, header=COLUMNS)
     options = ["fit", "--name=a", *small(kind), "--data=Table", "--data.label=label", "--data.path"]
+    options[2:2] = ["--model=BayesianFM", "--model.prior=0.001"] * (kind not in GRADIENT_MODELS)
     cli(*options, "day0.tsv")
     old = Path("runs/a/version_0/checkpoints/best.ckpt")
     content = old.read_bytes()
