@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, WeightAveraging
@@ -77,7 +78,7 @@ def fit_final(
     done, whole = max(1, best.epochs_done), data.with_all_rows()
     origin.chosen, unfinished = dict(best.chosen), run.checkpoint("final-unfinished")
     alike = not (origin.trained or data.given_splits()) and data.split_method == "random"
-    shift = _shift_on_fresh_rows(best, data) if alike else 0.0
+    shift = _shift_on_fresh_rows(best, data) / 2 if alike else 0.0  # More rows overfit less.
     if resumed := unfinished.exists():
         origin.restore(read_checkpoint(unfinished))
     guess = first_guess(start := origin.prepare(whole, resumed))
@@ -108,14 +109,16 @@ def fit_final(
 
 
 def _shift_on_fresh_rows(best: Model, data: DataModule) -> float:
-    """What the logits lack on rows that did not train, if their mean score is plainly off.
+    """What held-out logits lack for the training rows' mean score, if that is beyond chance.
 
     A model with many rare ids explains its own clicks by them, and so scores fresh rows too low.
     """
-    held_out, rate = data.encoded(best.encoder).splits[VAL:], expit(best.task.constant)
-    if not best.task.logistic or best.sweeps_per_epoch or held_out[0].weights is not None:
+    splits, model = data.encoded(best.encoder).splits, in_eval_mode(best)
+    if not best.task.logistic or best.sweeps_per_epoch or splits[VAL].weights is not None:
         return 0.0
-    logits = torch.cat([outputs_of(in_eval_mode(best), rows) for rows in held_out]).double().numpy()
-    if len(logits) < 100 or abs((p := expit(logits)).mean() - rate) < 3 * p.std() / len(p) ** 0.5:
+    some = (rows.take(torch.arange(0, len(rows), len(rows) // 100_000 + 1)) for rows in splits)
+    trained, *held_out = (outputs_of(model, rows).double().numpy() for rows in some)
+    usual, scores = expit(trained).mean(), expit(logits := np.concatenate(held_out))
+    if len(logits) < 100 or abs(scores.mean() - usual) <= 3 * scores.std() / len(scores) ** 0.5:
         return 0.0
-    return brentq(lambda shift: expit(logits + shift).mean() - rate, -50, 50)
+    return brentq(lambda shift: expit(logits + shift).mean() - usual, -50, 50)

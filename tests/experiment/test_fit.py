@@ -195,3 +195,15 @@ def test_a_grid_of_counts_is_new_when_its_counts_are():
     assert "old/test/bce" in fit(old.warm_start(), day(1), final=False, **QUICK).metrics
     with pytest.raises(InputError, match="has trained on"):
         fit(old.warm_start(), day(0), **QUICK)
+
+
+def test_with_many_rare_ids_the_final_weights_score_fresh_rows_at_the_click_rate():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({f"id{at}": rng.integers(0, 1500, 14_000) for at in range(12)}).astype(str)
+    rows["clicked"] = rng.random(len(rows)) < 0.05
+    overfitting = FM(learning_rate=0.05, l2_linear=1e-3, l2_factors=1e-4)
+    options = {"max_epochs": 8, "check_val_every_n_epoch": 8, "logger": False}
+    with pytest.warns(UserWarning, match="worse than a constant"):
+        run = fit(overfitting, Table(rows[:4000], "clicked"), **options)
+    best, final = (Predictor.load(path).predict(rows[4000:]) for path in (run.best, run.final))
+    assert abs(final.mean() - 0.05) < abs(best.mean() - 0.05) / 2
