@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning import Callback, Trainer
+from lightning import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, WeightAveraging
+from lightning.pytorch.utilities.seed import isolate_rng
 from scipy.optimize import brentq
 from scipy.special import expit
 
@@ -93,9 +94,9 @@ def fit_final(
     # This option also caps the steps in one call, and the rates are to change about 30 times.
     options["log_every_n_steps"] = min(50, 1 + int(epochs * steps / 30))
     schedule = Schedule(epochs, settling, data.sizes[TRAIN] / rows)
-    with torch.random.fork_rng([]), stopping_on_signals(run) as signals, warnings.catch_warnings():
+    with isolate_rng(False), stopping_on_signals(run) as signals, warnings.catch_warnings():
         warnings.simplefilter("ignore", InputWarning)  # The first fit has given them.
-        torch.manual_seed(best.cursor.seed)  # The same whether or not the run was resumed.
+        seed_everything(best.cursor.seed, verbose=False)  # The same if the run was resumed.
         callbacks = schedule, SaveLast(unfinished, minutes), Progress(lines=False), signals
         trainer = make_trainer(origin, options, run.folder, callbacks)
         trainer.fit(origin, whole, ckpt_path=unfinished if resumed else None, weights_only=True)

@@ -179,8 +179,9 @@ class TestTwoProcesses:
         two = "--model=FM", "--model.l2_factors=0.01", f"--trainer.callbacks={saver}"
         self.launch(*fit, *two, "--name", "two", "--final=false")
         torch.testing.assert_close(self.result("two"), self.result("one"), rtol=0, atol=1e-4)
-        resumed = "--name=broken", "--ckpt_path=stops/step=6.ckpt", "--final=false"
-        self.launch(*fit, *resumed, torchrun=True)
+        Path("stops").rename("kept")
+        resumed = "--name=broken", "--ckpt_path=kept/step=6.ckpt", "--final=false"
+        self.launch(*fit, two[-1], *resumed, torchrun=True)
         assert_same(self.result("broken")[0], self.result("two")[0])
 
     def test_train_an_mlp_too_under_torchrun(self, cli, fit):

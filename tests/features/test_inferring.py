@@ -169,7 +169,7 @@ def test_numbers_with_one_unit_are_numbers_and_another_unit_is_refused(form):
 
 def test_the_folders_of_a_partitioned_table_are_a_column():
     frame = clicks(600).assign(slot=["a b"] * 200 + ["c"] * 200 + [None] * 200)
-    frame.sort_values("slot", na_position="first").to_csv("a.csv", index=False)
+    frame.sort_values("slot", na_position="first", kind="stable").to_csv("a.csv", index=False)
     frame.to_parquet("run=7/log", partition_cols="slot")
     assert_same(encoded("run=7/log/*/*.parquet"), encoded("a.csv"))
     predictor = Predictor(fit(FM, Table("a.csv", "clicked"))[0])
