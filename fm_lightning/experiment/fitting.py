@@ -17,7 +17,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from fm_lightning.data.cache import digest
 from fm_lightning.data.module import DataModule
 from fm_lightning.errors import InputError, suggest
-from fm_lightning.experiment import report
+from fm_lightning.experiment import report, trainers
 from fm_lightning.experiment.callbacks import BestAndLast, stopping_on_signals
 from fm_lightning.experiment.final import final_options, fit_final
 from fm_lightning.experiment.report import Metrics
@@ -93,7 +93,7 @@ def fit(
         return run
 
     run = run or rank_zero_only(Run.create)(runs) or Run(runs)
-    saver = BestAndLast(run, f"val/{start.task.monitor}", save_minutes)
+    saver = BestAndLast(run, trainers.monitor(data), save_minutes)
     save_config = rank_zero_only(lambda *_: _begin(run, config, data, origin))
     callbacks += [saver, LambdaCallback(on_train_start=save_config)]
     loggers = [] if options.get("logger") is False else [RunLogger(run, model, data, first_step)]
@@ -156,7 +156,7 @@ def _test(trainer: Trainer, model: Model, origin: Model, data: DataModule, optio
 
 
 def _config(model: Model, data: DataModule, options: dict[str, Any]) -> dict[str, Any]:
-    """The arguments as the command line takes them. A frame is left out, and so are callbacks."""
+    """The arguments as the command line takes them, without callbacks or a frame's rows."""
 
     def entry(instance: object, arguments: Any) -> dict[str, Any]:
         kind = type(instance)
