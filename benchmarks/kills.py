@@ -19,6 +19,7 @@ import torch
 
 from fm_lightning.cli.main import main
 from fm_lightning.datasets.generated import write_click_log
+from fm_lightning.experiment import saving
 
 GIVEN = "--model.learning_rate 0.02 --model.l2_linear 1e-4 --model.l2_factors 1e-3"
 MODELS = {
@@ -80,6 +81,7 @@ if __name__ == "__main__":
     each = -(-int(sys.argv[1] if sys.argv[1:] else 50) // len(MODELS))
     with TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["FM_LIGHTNING_CACHE"] = "cache"
+        saving.LARGE = 0  # So that these small checkpoints reach the disk as large ones do.
         write_click_log(Path("log.txt"), 5000)
         passed = [trial(model, options, each) for model, options in MODELS.items()]
     sys.exit(not all(passed))

@@ -1,40 +1,105 @@
 """Encoded rows: what the data side hands to the model side."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 
-class Batch(NamedTuple):
-    """Some rows, each as the table indices of its features.
+class Items(NamedTuple):
+    """The items of some lists, one list after the other. Lists are numbered row by row."""
 
-    A single-valued field takes one slot. A list takes as many as the longest list in
-    the batch needs, and the shorter ones are padded with the value 0.
+    indices: Tensor
+    values: Tensor
+    owners: Tensor
+    """Each item's list."""
+    bounds: Tensor
+    """List n has the items from bounds[n] up to bounds[n + 1]. Any after the last are spare."""
+
+
+class Lists(NamedTuple):
+    """The list fields of some rows: list f of row r has indices[starts[r, f] : stops[r, f]].
+
+    Taking rows copies no items, and rows with the same list share them.
     """
 
     indices: Tensor
-    """(rows, slots), int32."""
+    """(items,), int32."""
+    values: Tensor
+    """(items,)."""
+    starts: Tensor
+    """(rows, list fields), int64."""
+    stops: Tensor
+    room: int = 0
+    """Once they are packed: a number of items that no step's rows exceed."""
+
+    def take(self, rows: Tensor | slice) -> "Lists":
+        return self._replace(starts=_take(self.starts, rows), stops=_take(self.stops, rows))
+
+    def items(self) -> Items:
+        """If they are packed, spare items with the value 0 fill the room, so shapes are fixed."""
+        lengths = (self.stops - self.starts).flatten()
+        ends = lengths.cumsum(0)
+        places = torch.arange(self.room or int(lengths.sum()), device=ends.device)
+        ended = ends.new_zeros(len(places) + 1).scatter_add_(0, ends, torch.ones_like(ends))
+        owners = ended[:-1].cumsum(0)
+        live, owners = owners < len(ends), owners.clamp(max=len(ends) - 1)
+        at = ((self.stops.flatten() - ends)[owners] + places) * live
+        bounds = torch.cat([ends.new_zeros(1), ends])
+        return Items(self.indices[at], self.values[at] * live, owners, bounds)
+
+    def packed(self, rows_in_step: int) -> "Lists":
+        """With only their own items, for a GPU. Sizes are powers of two, so that shapes recur."""
+        indices, values, _, bounds = self.items()
+        starts, stops = bounds[:-1].view_as(self.starts), bounds[1:].view_as(self.stops)
+        most = torch.cat([starts[::rows_in_step, 0], bounds[-1:]]).diff().max()
+        room, size = (1 << int(each).bit_length() for each in (most, len(indices)))
+        spare = 0, size - len(indices)
+        indices, values = (torch.nn.functional.pad(each, spare) for each in (indices, values))
+        return Lists(indices, values, starts, stops, room)
+
+
+class Batch(NamedTuple):
+    """Some rows, each as the table indices of its features."""
+
+    indices: Tensor
+    """(rows, single-valued fields), int32."""
     values: Tensor | None
-    """(rows, slots), or None when all are 1."""
-    bounds: tuple[int, ...]
-    """Field f has the slots from bounds[f] up to bounds[f + 1]."""
+    """Shaped as the indices, or None when all are 1."""
+    lists: Lists | None
     labels: Tensor
     """(rows,), 0 or 1. Zeros for rows that are only to be scored."""
     weights: Tensor | None
     """(rows,), or None when all are 1."""
     groups: Tensor | None = None
     """(rows,): a number for each row's group, if AUROC within groups is asked for."""
+    whole: "Batch | None" = None
+    """If processes share a batch: all of it."""
     total: float | None = None
-    """If processes share a batch: the whole batch's weight, divided by their number."""
+    """If so: the whole batch's weight, divided by their number."""
     fullness: float = 1.0
     """The share of a full step that it gets, so that a short last batch adds little noise."""
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        return self._apply(lambda each: each.to(device, non_blocking=non_blocking))
+        batch = self if torch.device(device).type == "cpu" else self.packed(len(self.labels))
+        return batch.apply(lambda each: each.to(device, non_blocking=non_blocking))
+
+    def packed(self, rows_in_step: int) -> "Batch":
+        """The same rows, with lists that are fit to send to a GPU."""
+        if self.lists is None or self.lists.room:
+            return self
+        whole = self.whole and self.whole.packed(len(self.whole.labels))
+        return self._replace(lists=self.lists.packed(rows_in_step), whole=whole)
+
+    def apply(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """The batch with each of its tensors changed, those of its lists too."""
+        return _apply(self, change)
+
+    def take(self, rows: Tensor | slice) -> "Batch":
+        taken = Batch._make(_take(it, rows) if isinstance(it, Tensor) else it for it in self)
+        return taken._replace(lists=self.lists and self.lists.take(rows))
 
     def shares(self) -> Tensor:
         """Each row's weight in a mean over the batch."""
@@ -45,42 +110,23 @@ class Batch(NamedTuple):
         return self.weights / self.weights.sum().clamp(min=torch.finfo(self.weights.dtype).tiny)
 
     def shard(self, process: int, processes: int) -> "Batch":
-        """One process's rows. All get as many, so some may get a row that weighs nothing."""
+        """One process's rows. All get as many, so the last may get rows that weigh nothing."""
         rows = len(self.labels)
         each = -(-rows // processes)
         mine = torch.arange(process * each, (process + 1) * each)
-        whole = self._replace(weights=torch.ones(rows)) if self.weights is None else self
-        taken = whole._apply(lambda each: each[mine.clamp(max=rows - 1)])
-        assert taken.weights is not None
-        assert whole.weights is not None
-        total = whole.weights.sum().item() / processes
-        return taken._replace(weights=taken.weights * (mine < rows), total=total)
-
-    def _apply(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch._make(change(each) if isinstance(each, Tensor) else each for each in self)
+        weights = torch.ones(rows) if self.weights is None else self.weights
+        taken, total = self.take(at := mine.clamp(max=rows - 1)), weights.sum().item() / processes
+        return taken._replace(weights=weights[at] * (mine < rows), whole=self, total=total)
 
 
-@dataclass(frozen=True)
-class Ragged:
-    """A list for each row: row r has indices[starts[r] : starts[r] + lengths[r]]."""
+def _apply(item: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(item, Batch | Lists):
+        return type(item)(*(_apply(each, change) for each in item))
+    return change(item) if isinstance(item, Tensor) else item
 
-    indices: Tensor
-    starts: Tensor
-    lengths: Tensor
-    values: Tensor
-    """(rows,): the value that all the items of a row share."""
 
-    def take(self, rows: Tensor) -> Self:
-        arrays = (each.index_select(0, rows) for each in (self.starts, self.lengths, self.values))
-        return type(self)(self.indices, *arrays)
-
-    def padded(self) -> tuple[Tensor, Tensor]:
-        """Indices and values, (rows, longest list). Padding repeats the row's last item."""
-        # Slot by slot, and in NumPy: on many short lists, any other way takes over twice as long.
-        indices, starts, lengths, values = (each.numpy() for each in vars(self).values())
-        slots = np.arange(lengths.max(), dtype=lengths.dtype)[:, None]
-        items = indices.take(starts + np.minimum(slots, lengths - 1))
-        return torch.from_numpy(items.T), torch.from_numpy((values * (slots < lengths)).T)
+def _take(tensor: Tensor, rows: Tensor | slice) -> Tensor:
+    return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
 
 
 @dataclass(frozen=True)
@@ -90,7 +136,7 @@ class Rows:
     indices: Tensor
     """(rows, single-valued fields)."""
     values: Tensor | None
-    lists: list[Ragged] = field(default_factory=list)
+    lists: Lists | None = None
     labels: Tensor | None = None
     weights: Tensor | None = None
     groups: Tensor | None = None
@@ -100,36 +146,38 @@ class Rows:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def take(self, rows: Tensor) -> Self:
-        taken = {k: v.index_select(0, rows) for k, v in vars(self).items() if torch.is_tensor(v)}
-        return replace(self, lists=[each.take(rows) for each in self.lists], **taken)
+    def take(self, rows: Tensor | slice) -> Self:
+        taken = {name: _take(it, rows) for name, it in vars(self).items() if torch.is_tensor(it)}
+        return replace(self, lists=self.lists and self.lists.take(rows), **taken)
 
     def as_batch(self) -> Batch:
-        indices, values = self.indices, self.values
-        bounds = list(range(indices.shape[1] + 1))
-        for each in self.lists:
-            more_indices, more_values = each.padded()
-            values = torch.ones(indices.shape) if values is None else values
-            indices = torch.cat([indices, more_indices], 1)
-            values = torch.cat([values, more_values], 1)
-            bounds.append(indices.shape[1])
         labels = torch.zeros(len(self)) if self.labels is None else self.labels
-        return Batch(indices, values, tuple(bounds), labels, self.weights, self.groups)
+        return Batch(self.indices, self.values, self.lists, labels, self.weights, self.groups)
 
     def frequencies(self, features: int) -> Tensor:
         """How often each feature occurs in a row, on average."""
         counts, total = torch.zeros(features, dtype=torch.float64), 0.0
         step = max(2**14, features // 32)  # Each round costs a pass over all features.
         for start in range(0, len(self), step):
-            batch = self.take(torch.arange(start, min(start + step, len(self)))).as_batch()
-            total += len(batch.labels) if batch.weights is None else batch.weights.sum().item()
-            amounts = None if batch.values is None else batch.values != 0
-            if batch.weights is not None:
-                amounts = batch.weights[:, None] * (1 if amounts is None else amounts)
-            if amounts is not None:
-                amounts = amounts.double().expand(batch.indices.shape).flatten()
-            counts += torch.bincount(batch.indices.flatten(), amounts, features)
+            rows = self.take(slice(start, start + step))
+            total += len(rows) if rows.weights is None else rows.weights.sum().item()
+            counts += _count(rows.indices, rows.values, rows.weights, features)
+            if rows.lists:
+                indices, values, owners, _ = rows.lists.items()
+                at = owners // rows.lists.starts.shape[1]
+                weights = None if rows.weights is None else rows.weights[at]
+                counts += _count(indices[:, None], values[:, None], weights, features)
         return (counts / (total or 1)).float()
+
+
+def _count(indices: Tensor, values: Tensor | None, weights: Tensor | None, features: int) -> Tensor:
+    """For each feature, the weight of the rows in which its value is not 0."""
+    amounts = None if values is None else values != 0
+    if weights is not None:
+        amounts = weights[:, None] * (1 if amounts is None else amounts)
+    if amounts is not None:
+        amounts = amounts.double().expand(indices.shape).flatten()
+    return torch.bincount(indices.flatten(), amounts, features)
 
 
 @dataclass

@@ -1,16 +1,29 @@
-"""How much memory this process may use."""
+"""How much memory a table takes, and how much this process may use."""
 
 import contextlib
 import math
 import os
 from pathlib import Path
 
+import torch
+
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def memory_limit() -> float:
-    """In bytes: the least of the machine's, a container's or job's, and `ulimit -v`."""
+def table_bytes(features: int, width: int) -> int:
+    """What training a table takes. Adagrad doubles it, and counting takes 32 bytes a feature."""
+    return features * (8 * (width + 1) + 32)
+
+
+def memory_limit(device: str = "cpu") -> float:
+    """In bytes: the least of the machine's, a container's or job's, and `ulimit -v`.
+
+    For a GPU, it is what is free there, with what PyTorch holds and does not use.
+    """
+    if device != "cpu":
+        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + spare
     if os.name != "posix":
         return math.inf
     import resource

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
+from fm_lightning.batch import Lists
 from fm_lightning.features.records import Records
 from fm_lightning.models.base import Model
 from fm_lightning.models.descent import GradientModel
@@ -17,12 +18,34 @@ CONFIGS = Path(__file__).parent.parent / "configs"
 MODELS = [kind for kind in subclasses(Model).values() if kind.__module__.startswith("fm_lightning")]
 GRADIENT_MODELS = [kind for kind in MODELS if issubclass(kind, GradientModel)]
 BEST = Path("runs/fm_table/version_0/checkpoints/best.ckpt")
+TRITON_DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 GENRES = {1: "Action", 5: "Comedy", 8: "Drama", 18: "Western"}
 
 
 def records(**columns):
     table = pa.table(columns)
     return Records.located(table, "sample, row", np.arange(1, len(table) + 1))
+
+
+def as_lists(*fields):
+    """From each list field's rows of table indices. An item's value is 1/√n, as in a List."""
+    lists = [row for rows in zip(*fields, strict=True) for row in rows]
+    lengths = torch.tensor(list(map(len, lists)))
+    items = torch.tensor([item for each in lists for item in each], dtype=torch.int32)
+    starts, stops = lengths.cumsum(0) - lengths, lengths.cumsum(0)
+    values = (lengths**-0.5).repeat_interleave(lengths)
+    return Lists(items, values, starts.view(-1, len(fields)), stops.view(-1, len(fields)))
+
+
+def as_matrix(batch, features):
+    """The batch as a dense matrix with a column for each feature."""
+    values = torch.ones(batch.indices.shape) if batch.values is None else batch.values
+    matrix = torch.zeros(len(batch.labels), features).scatter_add(1, batch.indices.long(), values)
+    items, values, starts, stops, _ = batch.lists or (None, None, [], [], 0)
+    for row, spans in enumerate(zip(starts, stops, strict=True)):
+        for start, stop in zip(*spans, strict=True):
+            matrix[row].index_add_(0, items[start:stop], values[start:stop])
+    return matrix
 
 
 def trainer(**settings):

@@ -101,15 +101,13 @@ def _fields(some_rows: Sequence[Rows], features: int) -> Iterator[Relation]:
         values = [rows.values[:, slot] for rows in some_rows if rows.values is not None]
         scaled = np.concatenate(values) if any((each != 1).any() for each in values) else None
         yield Relation(entities, sparse.csr_array(ones, (len(distinct), features)), scaled)
-    for lists in zip(*(rows.lists for rows in some_rows), strict=True):
-        matrices = []
-        for each in lists:
-            lengths = each.lengths.numpy()
-            starts = np.append(0, lengths.cumsum())
-            items = np.arange(starts[-1]) + (each.starts.numpy() - starts[:-1]).repeat(lengths)
-            arrays = each.values.numpy().repeat(lengths), each.indices.numpy()[items], starts
-            matrices.append(sparse.csr_array(arrays, (len(lengths), features)))
-        matrix = sparse.vstack(matrices, "csr")
+    lists = [rows.lists for rows in some_rows if rows.lists]
+    parts = [
+        sparse.csr_array((it.values.numpy(), it.indices.numpy(), it.bounds.numpy()), shape)
+        for it, shape in ((each.items(), (each.starts.numel(), features)) for each in lists)
+    ]
+    for field in range(count := lists[0].starts.shape[1] if lists else 0):
+        matrix = sparse.vstack([each[field::count] for each in parts], "csr")
         signatures = matrix @ np.random.default_rng(0).random(features)
         _, first, entities = np.unique(signatures, return_index=True, return_inverse=True)
         yield Relation(entities, matrix[first])

@@ -18,7 +18,10 @@ from fm_lightning.progress import counted
 
 
 def load(
-    ckpt_path: str, decimal: Literal[".", ","] | None = None, date_format: str | None = None
+    ckpt_path: str,
+    decimal: Literal[".", ","] | None = None,
+    date_format: str | None = None,
+    device: str = "cpu",
 ) -> Predictor:
     """The model, and how to read its rows.
 
@@ -26,8 +29,9 @@ def load(
         ckpt_path: A checkpoint, such as runs/fm_table/version_0/checkpoints/final.ckpt.
         decimal: The decimal mark. Needed only where 1,234 could be either.
         date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
+        device: Where to score: cpu, cuda or such as cuda:1. A GPU pays only for a large MLP.
     """
-    return Predictor.load(ckpt_path, decimal=decimal, date_format=date_format)
+    return Predictor.load(ckpt_path, decimal=decimal, date_format=date_format, device=device)
 
 
 def predict(predictor: Predictor, input: str, output: str, keep: list[str] | None = None) -> None:
@@ -130,7 +134,7 @@ def export(predictor: Predictor, output: str) -> None:
 def run(command: str, options: Sequence[str]) -> None:
     function: Any = {f.__name__: f for f in (predict, recommend, explain, export)}[command]
     parser = Parser(prog=f"fm-lightning {command}", description="")
-    unused: Any = {"decimal", "date_format"} if function is export else None
+    unused: Any = {"decimal", "date_format", "device"} if function is export else None
     loading = parser.add_function_arguments(load, skip=unused)
     parser.add_function_arguments(function, skip={"predictor"})
     given = parser.parse_args(with_names_as_text(options)).as_dict()

@@ -4,17 +4,18 @@ import json
 import math
 import zlib
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fm_lightning.batch import Ragged, Rows
+from fm_lightning.batch import Lists, Rows
 from fm_lightning.data.splits import TEST, TRAIN, VAL
 from fm_lightning.errors import InputError
+
+LIST_ARRAYS = "lists.indices", "lists.values", "lists.starts", "lists.stops"
 
 
 class Encoded(NamedTuple):
@@ -79,10 +80,10 @@ def _append(rows: Rows, folder: Path) -> None:
     index = folder / "arrays.json"
     shapes = json.loads(index.read_text()) if index.exists() else {}
     arrays = {name: each for name, each in vars(rows).items() if isinstance(each, Tensor)}
-    for number, ragged in enumerate(rows.lists):
-        _, (stored, *_) = shapes.get(f"{number}.indices", (None, [0]))
-        ragged = replace(ragged, starts=ragged.starts + stored)
-        arrays |= {f"{number}.{name}": each for name, each in vars(ragged).items()}
+    if rows.lists:
+        _, (stored, *_) = shapes.get("lists.indices", (None, [0]))
+        indices, values, starts, stops, _ = rows.lists
+        arrays |= zip(LIST_ARRAYS, (indices, values, starts + stored, stops + stored), strict=True)
     for name, tensor in arrays.items():
         array = tensor.numpy()
         with (folder / name).open("ab") as file:
@@ -105,8 +106,8 @@ def _open(folder: Path, features: int) -> Rows:
         if name.endswith("indices") and not empty and array.view(np.uint32).max() >= features:
             raise damaged
         arrays[name] = torch.from_numpy(array)
-    lists: list[Ragged] = []
-    while f"{len(lists)}.indices" in arrays:
-        names = ("indices", "starts", "lengths", "values")
-        lists.append(Ragged(*(arrays.pop(f"{len(lists)}.{name}") for name in names)))
+    parts: list[Any] = [arrays.pop(name) for name in LIST_ARRAYS if name in arrays]
+    if any(each.numpy().view(np.uint64).max(initial=0) > len(parts[0]) for each in parts[2:]):
+        raise damaged
+    lists = Lists(*parts) if parts else None
     return Rows(arrays.pop("indices"), arrays.pop("values", None), lists, **arrays)

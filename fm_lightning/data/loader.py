@@ -1,12 +1,14 @@
 """Batches, sliced whole from encoded rows."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fm_lightning.batch import Batch, Cursor, Rows
+from fm_lightning.threads import one_ahead
 
 BLOCK = 2**10
 WINDOW = 2**20
@@ -23,6 +25,7 @@ def in_order(rows: Rows, size: int = EVALUATION_BATCH) -> Iterable[Batch]:
     return [rows.as_batch()] if len(rows) <= size else Loader(rows, size)
 
 
+@dataclass(eq=False)
 class Loader:
     """Rows in order or, given a cursor, shuffled for its epoch and from its row on.
 
@@ -32,13 +35,18 @@ class Loader:
 
     Args:
         shard: This process's number, and how many share each batch.
+        device: Where they go. For a GPU, a thread makes the next one meanwhile, in pinned memory.
     """
 
-    def __init__(
-        self, rows: Rows, size: int, cursor: Cursor | None = None, shard: tuple[int, int] = (0, 1)
-    ) -> None:
-        self.rows, self.cursor, self.shard = rows, cursor, shard
-        self.stride = size * (cursor.steps_per_call if cursor else 1)
+    rows: Rows
+    size: int
+    cursor: Cursor | None = None
+    shard: tuple[int, int] = (0, 1)
+    device: str = "cpu"
+
+    @property
+    def stride(self) -> int:
+        return self.size * (self.cursor.steps_per_call if self.cursor else 1)
 
     def __len__(self) -> int:
         return -(-len(self.rows) // self.stride)
@@ -46,27 +54,33 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so that the cursor is read at the first batch: Lightning calls `iter`
         # before the epoch begins.
-        start = self.cursor.row if self.cursor else 0
-        windows, ready = self._windows(start), np.zeros(0, np.int64)
+        batches = self._batches(replace(self.cursor) if self.cursor else None)
+        yield from batches if self.device == "cpu" else one_ahead(map(self._pinned, batches))
+
+    def _pinned(self, batch: Batch) -> Batch:
+        with torch.cuda.device(self.device):  # A new thread would take the first GPU.
+            return batch.packed(self.size).apply(Tensor.pin_memory)
+
+    def _batches(self, cursor: Cursor | None) -> Iterator[Batch]:
+        start, ready = cursor.row if cursor else 0, np.zeros(0, np.int32)
+        windows = one_ahead(self._windows(cursor)) if cursor else None
         while start < len(self.rows):
             size = min(self.stride - start % self.stride, len(self.rows) - start)
-            while len(ready) < size:
+            while windows and len(ready) < size:
                 ready = np.concatenate([ready, next(windows)])
-            batch = self.rows.take(torch.from_numpy(ready[:size])).as_batch()
-            batch = batch._replace(fullness=size / self.stride)
+            rows = torch.from_numpy(ready[:size]) if windows else slice(start, start + size)
+            batch = self.rows.take(rows).as_batch()._replace(fullness=size / self.stride)
             yield batch.shard(*self.shard) if self.shard[1] > 1 else batch
             ready, start = ready[size:], start + size
 
-    def _windows(self, skip: int) -> Iterator[np.ndarray]:
-        """The epoch's row numbers, but for the first `skip`."""
-        key = [self.cursor.seed, self.cursor.epoch] if self.cursor else None
-        blocks = np.arange(0, len(self.rows), BLOCK)
-        if key:
-            np.random.default_rng(key).shuffle(blocks)
+    def _windows(self, cursor: Cursor) -> Iterator[np.ndarray]:
+        """The epoch's row numbers, from the cursor's row on."""
+        key, skip = [cursor.seed, cursor.epoch], cursor.row
+        blocks = np.random.default_rng(key).permutation(np.arange(0, len(self.rows), BLOCK))
         for number, some in enumerate(np.array_split(blocks, -(-len(self.rows) // WINDOW)), 1):
             rows = (np.sort(some)[:, None] + np.arange(BLOCK)).ravel()
-            rows = rows[rows < len(self.rows)]
-            if key and skip < len(rows):
+            rows = rows[: rows.searchsorted(len(self.rows))]
+            if skip < len(rows):
                 np.random.default_rng([*key, number]).shuffle(rows)
             yield rows[skip:]
             skip = max(0, skip - len(rows))

@@ -317,8 +317,11 @@ class DataModule(DataSet, LightningDataModule):
         return self.feed
 
     def _loader(self, split: int, batch_size: int, cursor: Cursor | None = None) -> Loader:
-        shard = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        return Loader(self.encoded(self._feed().encoder).splits[split], batch_size, cursor, shard)
+        rows, trainer = self.encoded(self._feed().encoder).splits[split], self.trainer
+        if trainer is None:
+            return Loader(rows, batch_size, cursor)
+        shard = trainer.global_rank, trainer.world_size
+        return Loader(rows, batch_size, cursor, shard, str(trainer.strategy.root_device))
 
     def train_dataloader(self) -> Iterable[Any]:
         if (feed := self._feed()).sweeps:

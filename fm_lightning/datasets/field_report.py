@@ -83,8 +83,10 @@ def warn_of_leaks(encoder: Encoder, sample: Records, labels: np.ndarray) -> None
         return
     rows = np.concatenate(classes)
     batch, labels = encoder.encode(sample.take(rows)).as_batch(), labels[rows]
-    for (name, field), slot in zip(encoder.fields.items(), batch.bounds, strict=False):
-        _, features = np.unique(batch.indices[:, slot], return_inverse=True)
+    first_items = [batch.lists.indices[batch.lists.starts]] if batch.lists else []
+    indices = torch.cat([batch.indices, *first_items], 1)
+    for slot, (name, field) in enumerate(encoder.fields.items()):
+        _, features = np.unique(indices[:, slot], return_inverse=True)
         seen = np.bincount(features[::2], minlength=features.max() + 1)
         clicks = np.bincount(features[::2], labels[::2], len(seen))
         scores = ((clicks + labels.mean()) / (seen + 1))[features]

@@ -10,33 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, LambdaCallback
-from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from fm_lightning.data.loader import steps_in_a_call
-from fm_lightning.errors import DivergedError
 from fm_lightning.experiment.runs import Run
-from fm_lightning.files import replacing
+from fm_lightning.experiment.saving import InPassing
 from fm_lightning.training.checkpoint import read_checkpoint
 from fm_lightning.training.lightning_compat import validate_next
-
-
-class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own save can leave an empty file, and passes over a PermissionError."""
-
-    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
-        if not all(each.isfinite().all() for each in checkpoint["state_dict"].values()):
-            raise DivergedError("Training diverged to infinity. Lower `model.learning_rate`.")
-        for stale in Path(path).parent.glob(".*.partial.*"):  # Left by a run that was killed.
-            stale.unlink(missing_ok=True)
-        with replacing(Path(path)) as partial, partial.open("wb") as file:
-            try:
-                torch.save(checkpoint, file)
-            except RuntimeError as error:  # PyTorch's own complaint hides a full disk.
-                raise error.__context__ or error from None
 
 
 class SaveLast(Checkpoint):
@@ -100,11 +82,14 @@ class BestAndLast(SaveLast):
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._save(trainer)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.global_step != self.step:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step != self.step:  # It has ended with no validation.
             self._save(trainer, validated=False)
 
-    on_train_epoch_end = on_train_end  # For an epoch that ends with no validation.
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_train_epoch_end(trainer, pl_module)
+        trainer.strategy.checkpoint_io.teardown()
+        trainer.strategy.barrier()  # Every process is about to read best.ckpt.
 
     def _save(self, trainer: Trainer, validated: bool = True) -> None:
         if trainer.global_step != self.step:
@@ -113,9 +98,11 @@ class BestAndLast(SaveLast):
         loss = self.metrics.get(self.monitor, math.inf)
         if self.monitor not in self.best or loss < self.best[self.monitor]:
             self.run.checkpoint("final-unfinished").unlink(missing_ok=True)  # Of the old best.
-            trainer.save_checkpoint(self.run.best)
+            trainer.save_checkpoint(self.run.best, storage_options=InPassing([self.path]))
             self.best, self.best_step = self.metrics, self.step
-        self.save_last(trainer)
+        else:
+            trainer.save_checkpoint(self.path, storage_options=InPassing())
+        self.saved_at = time.monotonic()
 
 
 class Patience(EarlyStopping):

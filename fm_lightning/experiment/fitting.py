@@ -19,6 +19,7 @@ from fm_lightning.data.module import DataModule
 from fm_lightning.errors import InputError, suggest
 from fm_lightning.experiment import report, trainers
 from fm_lightning.experiment.callbacks import BestAndLast, stopping_on_signals
+from fm_lightning.experiment.devices import describe_device, with_device
 from fm_lightning.experiment.final import final_options, fit_final
 from fm_lightning.experiment.report import Metrics
 from fm_lightning.experiment.resuming import adopt_settings, find_origin, save_origin
@@ -82,6 +83,8 @@ def fit(
     # Before a folder is made, so that a mistake in the data leaves no empty run behind.
     start = model.prepare(data, resumed=bool(path))
     report.say(report.describe(data, warm=start.kind == "warm"))
+    options, given = with_device(options, model, start), options
+    report.say(describe_device(options, given))
     callbacks = early_stopping(data, options, patience)
 
     if options.get("fast_dev_run") or options.get("enable_checkpointing") is False:
@@ -97,7 +100,7 @@ def fit(
     save_config = rank_zero_only(lambda *_: _begin(run, config, data, origin))
     callbacks += [saver, LambdaCallback(on_train_start=save_config)]
     loggers = [] if options.get("logger") is False else [RunLogger(run, model, data, first_step)]
-    options["logger"] = [*loggers, *listed(options.get("logger"))]
+    options = options | {"logger": [*loggers, *listed(options.get("logger"))]}
     for_final = final_options(options)
     with stopping_on_signals(run) as signals:
         trainer = make_trainer(model, options, run.folder, [*callbacks, signals])

@@ -4,8 +4,8 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from fm_lightning.experiment.callbacks import AtomicCheckpointIO
 from fm_lightning.experiment.runs import Run
+from fm_lightning.experiment.saving import AtomicCheckpointIO
 from fm_lightning.models.base import Model
 
 

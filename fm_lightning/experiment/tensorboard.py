@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
+from tensorboard.compat.proto.summary_pb2 import Summary
 
+from fm_lightning.batch import Rows
 from fm_lightning.data.module import DataModule
 from fm_lightning.experiment.runs import Run
 from fm_lightning.features.records import Records
@@ -48,8 +50,14 @@ class RunLogger(TensorBoardLogger):
             for summary in hparams(self.hparams | texts, dict.fromkeys(self.compared)):
                 self.experiment.file_writer.add_summary(summary)
 
+    @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        super().log_metrics({k: v for k, v in metrics.items() if k != "epoch"}, step)
+        """Write them as one event, since each event has its cost."""
+        metrics = {name: value for name, value in metrics.items() if name != "epoch"}
+        if self.experiment.file_writer is None:  # It has been closed, and this opens it again.
+            return super().log_metrics(metrics, step)
+        values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
+        self.experiment.file_writer.add_summary(Summary(value=values), step)
 
     def show_model(self, model: Model, data: DataModule, step: int) -> None:
         _draw_pairs(self.experiment, model, data.sample.select(model.encoder.columns, ""), step)
@@ -60,11 +68,10 @@ class RunLogger(TensorBoardLogger):
 def _draw_pairs(writer: Any, model: Model, sample: Records, step: int) -> None:
     from matplotlib.figure import Figure
 
-    explainer = Explainer(model)
     some = sample.take(np.arange(0, len(sample), len(sample) // EXPLAINED_ROWS + 1))
-    deque(explainer.explain(some), maxlen=0)
-    spreads = explainer.importance()
-    names = [name for name in spreads if name in explainer.fields][:MOST_FIELDS]
+    rows, fields = model.encoder.encode(some), model.encoder.fields
+    names = [name for name in _spreads(Explainer(model, ()), rows) if name in fields][:MOST_FIELDS]
+    spreads = _spreads(Explainer(model, names), rows)
     grid = np.array([[spreads.get(f"{a} × {b}", np.nan) for a in names] for b in names])
     if np.isnan(grid).all():
         return
@@ -77,6 +84,11 @@ def _draw_pairs(writer: Any, model: Model, sample: Records, step: int) -> None:
     axes.set_xticks(range(len(names)), labels, rotation=90, fontsize=8)
     axes.set_yticks(range(len(names)), labels, fontsize=8)
     writer.add_image("plots/pairs", as_image(figure), step, dataformats="HWC")
+
+
+def _spreads(explainer: Explainer, rows: Rows) -> dict[str, float]:
+    deque(explainer.explain(rows), maxlen=0)
+    return explainer.importance()
 
 
 def _project_vectors(writer: Any, model: Model) -> None:

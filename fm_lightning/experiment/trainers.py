@@ -5,15 +5,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.splits import TRAIN
 from fm_lightning.errors import InputError, require
-from fm_lightning.experiment.callbacks import AtomicCheckpointIO, Patience, ValidateWithinEpoch
+from fm_lightning.experiment.callbacks import Patience, ValidateWithinEpoch
 from fm_lightning.experiment.progress import Progress
+from fm_lightning.experiment.saving import AtomicCheckpointIO
 from fm_lightning.models.base import Model
 from fm_lightning.nn.tasks import TASKS
 
@@ -29,8 +29,7 @@ def make_trainer(
     require(not given.get("barebones"), "trainer.barebones", True, "false, or nothing is tested")
     if given.get("max_epochs") is None:
         given["max_epochs"] = model.default_epochs if given.get("max_steps", -1) == -1 else -1
-    on_gpu = torch.cuda.is_available() and not model.sweeps_per_epoch
-    if given.get("accelerator", "auto") == "auto" and not on_gpu:
+    if given.get("accelerator", "auto") == "auto":  # For a fit, `with_device` has chosen.
         given["accelerator"] = "cpu"
     given["callbacks"] = [*listed(given.get("callbacks")), *callbacks]
     has_bar = any(isinstance(each, ProgressBar) for each in given["callbacks"])

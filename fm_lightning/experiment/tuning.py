@@ -13,6 +13,7 @@ from fm_lightning.data.cache import digest
 from fm_lightning.data.module import DataModule
 from fm_lightning.errors import DivergedError, InputError, needs_extra, require
 from fm_lightning.experiment import report
+from fm_lightning.experiment.devices import describe_device, with_device
 from fm_lightning.experiment.trainers import early_stopping, make_trainer, monitor
 from fm_lightning.models.base import Model
 
@@ -37,11 +38,13 @@ def tune(
     given: dict[str, Any] = dict(model.hparams)
     given |= {"train_on_validation": False} if model.trains_on_validation else {}
     options = options | {"callbacks": None, "logger": None, "enable_progress_bar": False}
-    checksum = model.prepare(data).encoded.checksum
+    checksum = (start := model.prepare(data)).encoded.checksum
     report.say(report.describe(data))
     data.show_fields()
     problem = type(model).__name__, given, space, checksum, data.sizes, data.batch_size
     study = _open_study(folder / "tune.log", digest(*problem, options, patience))
+    options, asked = with_device(options, model, start), options
+    report.say(describe_device(options, asked))
     print(f"\n{'trial':>5}{monitor(data):>10}  settings")
     while (done := len(study.get_trials(False, (TrialState.COMPLETE, TrialState.PRUNED)))) < trials:
         # Seeded by the count, so that a resumed search does not draw its first trials again.

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fm_lightning.batch import Ragged, Rows
+from fm_lightning.batch import Lists, Rows
 from fm_lightning.errors import InputError
 from fm_lightning.features.field import Features, Field, Tally
 from fm_lightning.features.kinds import KINDS
@@ -25,7 +25,7 @@ MOST_FIELDS, MOST_FEATURES = 1000, 2**31 - 2**16
 class Encoder:
     """Fitted fields, each with its own stretch of the table.
 
-    They are ordered as the slots of a batch: first those that take no part in
+    They are ordered as in a batch: first those that take no part in
     interactions, then the other single-valued ones, then the lists.
     """
 
@@ -78,15 +78,8 @@ class Encoder:
 
     def assemble(self, encoded: list[Features], rows: int) -> Rows:
         """From each field's own features to the table's rows."""
-        singles: list[Features] = []
-        lists: list[Ragged] = []
-        for field, offset, each in zip(self.fields.values(), self.offsets, encoded, strict=True):
-            if field.multi_valued:
-                indices, values, starts, lengths = map(torch.tensor, each)
-                indices = _placed(indices, field.size, offset)
-                lists.append(Ragged(indices, starts, lengths, values.float()))
-            else:
-                singles.append(each)
+        singles = encoded[: sum(not field.multi_valued for field in self.fields.values())]
+        lists = self._lists(encoded[len(singles) :]) if len(singles) < len(encoded) else None
         indices = _side_by_side([each.indices for each in singles], rows, np.int32)
         indices = _placed(indices, self.sizes[: len(singles)], self.offsets[: len(singles)])
         if all(each.values is None for each in singles):
@@ -94,15 +87,26 @@ class Encoder:
         columns = [1 if each.values is None else each.values for each in singles]
         return Rows(indices, _side_by_side(columns, rows, np.float32), lists)
 
+    def _lists(self, encoded: list[Any]) -> Lists:
+        """The last fields' items, in one array."""
+        places = zip(self.sizes[-len(encoded) :], self.offsets[-len(encoded) :], strict=True)
+        indices = [_placed(torch.tensor(it.indices), *next(places)) for it in encoded]
+        earlier = accumulate(map(len, indices), initial=0)
+        spans = np.stack([each.spans.T + next(earlier) for each in encoded], 2)
+        values = torch.from_numpy(np.concatenate([each.values for each in encoded]))
+        return Lists(torch.cat(indices), values, *torch.from_numpy(spans).contiguous())
+
     def count_unknown(self, rows: Rows) -> list[tuple[int, int]]:
         """For each field, how many of its values in these rows are unknown, and how many it has."""
         singles = rows.indices.shape[1]
         unknown = (rows.indices == torch.tensor(self.offsets[:singles], dtype=torch.int32)).sum(0)
         counts = [(count, len(rows)) for count in unknown.tolist()]
-        for each, offset in zip(rows.lists, self.offsets[singles:], strict=True):
-            before = torch.cat([torch.zeros(1).long(), (each.indices == offset).cumsum(0)])
-            within = before[each.starts + each.lengths] - before[each.starts]
-            counts.append((int(within.sum()), int(each.lengths.sum())))
+        if rows.lists:
+            indices, _, starts, stops, _ = rows.lists
+            before = torch.isin(indices, indices.new_tensor(self.offsets[singles:])).cumsum(0)
+            before = torch.cat([before.new_zeros(1), before])
+            unknown, items = (before[stops] - before[starts]).sum(0), (stops - starts).sum(0)
+            counts += zip(unknown.tolist(), items.tolist(), strict=True)
         return counts
 
     @cached_property

@@ -29,15 +29,15 @@ class Features(NamedTuple):
     indices: np.ndarray
     """One for each row or, for a list, the items of all rows."""
     values: np.ndarray | None = None
-    """One for each row, or None when all are 1."""
-    starts: np.ndarray | None = None
-    """For a list: where each row's items start in `indices`."""
-    lengths: np.ndarray | None = None
-    """For a list: how many items each row has, at least one."""
+    """One for each index, or None when all are 1."""
+    spans: np.ndarray | None = None
+    """For a list, (rows, 2): where each row's items start and stop. It has at least one."""
 
     def take(self, rows: np.ndarray) -> "Features":
-        indices = self.indices.take(rows) if self.starts is None else self.indices
-        return Features(indices, *(each if each is None else each.take(rows) for each in self[1:]))
+        if self.spans is not None:
+            return self._replace(spans=self.spans.take(rows, 0))
+        values = None if self.values is None else self.values.take(rows)
+        return Features(self.indices.take(rows), values)
 
 
 @dataclass

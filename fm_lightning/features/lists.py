@@ -53,8 +53,9 @@ class List(Categorical):
         found = self.encode_parsed(items.to_numpy(zero_copy_only=False)).indices
         cells, found = np.divmod(np.unique(cells * self.size + found), self.size)
         lengths = np.bincount(cells)
-        starts = lengths.cumsum() - lengths
-        return Features(found.astype(np.int32), lengths**-0.5, starts, lengths).take(column.codes)
+        spans = np.stack([lengths.cumsum() - lengths, lengths.cumsum()], 1)
+        values = (lengths**-0.5).astype(np.float32)[cells]
+        return Features(found.astype(np.int32), values, spans).take(column.codes)
 
     def split(self, column: Column) -> tuple[pa.Array, np.ndarray]:
         """The items of all distinct cells, and how many each has. Blank items do not count."""

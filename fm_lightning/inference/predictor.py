@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from fm_lightning.batch import Rows
 from fm_lightning.data.reading import Source, SourceLike
@@ -50,10 +51,20 @@ class Predictor:
 
     @classmethod
     def load(
-        cls, path: PathLike, *, decimal: str | None = None, date_format: str | None = None
+        cls,
+        path: PathLike,
+        *,
+        decimal: str | None = None,
+        date_format: str | None = None,
+        device: str = "cpu",
     ) -> Self:
-        """Load a checkpoint of `fit` or of any Trainer, on the CPU."""
-        model = Model.load_from_checkpoint(path, backend="auto")
+        """Load a checkpoint of `fit` or of any Trainer, onto "cpu", "cuda" or such as "cuda:1"."""
+        gpus = [f"cuda:{at}" for at in range(torch.cuda.device_count() if device != "cpu" else 0)]
+        known = ["cpu", *["cuda"] * bool(gpus), *gpus]
+        require(
+            str(device) in known, "command.device", device, f"{' or '.join(known)} on this machine"
+        )
+        model = Model.load_from_checkpoint(path, backend="auto").to(device)
         return cls(model, decimal=decimal, date_format=date_format)
 
     @property

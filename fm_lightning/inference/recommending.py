@@ -19,6 +19,7 @@ from fm_lightning.features.records import ParseOptions, Records, by_value, plain
 from fm_lightning.inference.pair_encoding import Side, encode_pairs
 from fm_lightning.inference.scoring import outputs_of, read_chunks, refuse_missing
 from fm_lightning.models.base import Model
+from fm_lightning.nn.interactions import pairwise
 
 SCORES_AT_A_TIME = 2**23
 PAIRS_AT_A_TIME = 2**18
@@ -133,16 +134,14 @@ class Recommender:
 
     @torch.no_grad()
     def _half(self, pairs: Rows, side: Side) -> tuple[Tensor, Tensor]:
-        """The raw outputs and the summed vectors of pairs, with the other side's values at 0."""
-        model, outputs, vectors = self.model, [], []
-        mine = torch.from_numpy(side.owns(model.encoder)).float()
+        """The raw outputs and the summed vectors of pairs, from only that side's fields."""
+        table, outputs, vectors = self.model.table, [], []
+        mine = torch.from_numpy(side.owns(self.model.encoder)).to(self.model.device)
         for batch in in_order(pairs):
-            values = mine.repeat_interleave(torch.tensor(batch.bounds).diff())
-            values = values.expand(batch.indices.shape)
-            values = values if batch.values is None else values * batch.values
-            batch = batch._replace(values=values).to(model.device)
-            lookup, (_, own) = model.table(batch), model.table.gather(batch.indices, batch.values)
-            outputs.append((lookup.linear + lookup.pairs).cpu())
+            sums = table.sum_fields(batch.to(self.model.device))
+            own = sums.vectors[:, mine[table.linear_only :]]
+            alone = (sums.weights + sums.pairs)[:, mine].sum(1)
+            outputs.append((table.bias + alone + pairwise(own)).cpu())
             vectors.append(own.sum(1).cpu())
         return torch.cat(outputs), torch.cat(vectors)
 

@@ -57,8 +57,9 @@ class Model(Network):
 
     @property
     def backend(self) -> Backend:
-        setup = compat.device_and_steps(self.trainer) if self._trainer else ()
-        return choose_backend(self.backend_name, *setup)
+        if self._trainer is None:
+            return super().backend
+        return choose_backend(self.backend_name, *compat.device_and_steps(self.trainer))
 
     @property
     def hparams_initial(self) -> Any:

@@ -26,7 +26,7 @@ class DCNv2(GradientModel):
         hidden: The widths of the MLP's layers.
         dropout: The share of each layer's outputs that training drops.
         dense_learning_rate: Adam's, for the dense layers. By default 0.001, or less as in DeepFM.
-        backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
+        backend: `auto` is `numba` on a CPU and `triton` on a GPU. `torch` uses no kernels.
     """
 
     search_space: ClassVar[Space] = MLP_SPACE | {"cross_layers": [1, 2, 3]}

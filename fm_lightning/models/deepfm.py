@@ -22,7 +22,7 @@ class DeepFM(GradientModel):
         hidden: The widths of the MLP's layers.
         dropout: The share of each layer's outputs that training drops.
         dense_learning_rate: Adam's rate, for the MLP. By default 0.001, or less with few clicks.
-        backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
+        backend: `auto` is `numba` on a CPU and `triton` on a GPU. `torch` uses no kernels.
     """
 
     search_space: ClassVar[Space] = MLP_SPACE

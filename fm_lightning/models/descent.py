@@ -8,12 +8,15 @@ from fm_lightning.backends import BackendName
 from fm_lightning.data.loader import steps_in_a_call
 from fm_lightning.errors import InputError, require
 from fm_lightning.models.base import Model, Space
+from fm_lightning.nn.mlp import Masks
 from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.training import distributed
 from fm_lightning.training import lightning_compat as compat
+from fm_lightning.training.replaying import ReplayStepper
 from fm_lightning.training.search import choose_dense_rate, choose_settings
 from fm_lightning.training.start import Start
 from fm_lightning.training.steppers import AutogradStepper, FusedStepper, Stepper
+from fm_lightning.training.trials import Trials
 
 TABLE_SPACE: Space = {"rank": [4, 8, 16, 32], "learning_rate": (0.005, 0.5)}
 TABLE_SPACE |= {"l2_linear": (1e-7, 1e-2), "l2_factors": (1e-6, 1e-1)}
@@ -47,10 +50,17 @@ class GradientModel(Model):
 
     @property
     def _fuses_steps(self) -> bool:
-        return self.interaction == "fm" and self.backend.fuses_steps
+        alone = self.trainer.world_size == 1
+        return alone and self.backend.name == "numba" and self.interaction == "fm"
+
+    @property
+    def _replays_steps(self) -> bool:
+        """A graph would silently freeze any Python number that someone else's model changes."""
+        ours = type(self).__module__.startswith("fm_lightning.")
+        return ours and self.trainer.world_size == 1 and self.backend.name == "triton"
 
     def steps_per_call(self) -> int:
-        if self._fuses_steps and not compat.counts_steps(self.trainer):
+        if (self._fuses_steps or self._replays_steps) and not compat.counts_steps(self.trainer):
             return steps_in_a_call(self.data.batch_size, self.trainer.log_every_n_steps)  # type: ignore[attr-defined]
         return 1
 
@@ -62,7 +72,8 @@ class GradientModel(Model):
     def make_stepper(self, start: Start, state: dict[str, Any]) -> Stepper:
         table, batch_size = self.table, start.data.batch_size
         optimizer: Any = self.trainer.optimizers[0]
-        found = choose_settings(start, self.rank, batch_size, known := self.chosen | self.given)
+        known = self.chosen | self.given
+        found = choose_settings(Trials(start, self.rank, batch_size, self.backend), known)
         if self.interaction != "fm" and "dense_learning_rate" not in known:
             found |= choose_dense_rate(start, self.usual_dense_rate)
         if found:
@@ -81,7 +92,11 @@ class GradientModel(Model):
         if self._fuses_steps:
             watched = self.cursor.steps_per_call == 1
             return FusedStepper(table, self.task, batch_size, optimizer.adagrad, watched)
-        return AutogradStepper(table, self.task, self.interact)
+        single = AutogradStepper(table, self.task, self.interact)
+        if self.cursor.steps_per_call == 1:
+            return single
+        masks = [each for each in self.modules() if isinstance(each, Masks)]
+        return ReplayStepper(single, optimizer, batch_size, masks)
 
     def on_train_start(self) -> None:
         """Set the rates only now, since a restored optimizer has those of its checkpoint."""
@@ -92,5 +107,7 @@ class GradientModel(Model):
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         if self.trainer.world_size > 1:
             distributed.share_gradients(self.table)
-        if self.trainer.accumulate_grad_batches > 1 and isinstance(self.stepper, FusedStepper):
+        if self.trainer.accumulate_grad_batches > 1 and not isinstance(
+            self.stepper, AutogradStepper
+        ):
             raise InputError("To begin accumulating in mid-run, set `model.backend` to torch.")

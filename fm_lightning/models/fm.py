@@ -15,7 +15,7 @@ class FM(GradientModel):
         learning_rate: Adagrad's rate, for the table. By default it is chosen on validation rows.
         l2_linear: The penalty on Σ w_i², over all features. Chosen likewise.
         l2_factors: The penalty on Σ ‖v_i‖², over all features. Chosen likewise.
-        backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
+        backend: `auto` is `numba` on a CPU and `triton` on a GPU. `torch` uses no kernels.
     """
 
     interaction = "fm"

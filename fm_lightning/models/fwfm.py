@@ -17,7 +17,7 @@ class FwFM(GradientModel):
         l2_linear: The penalty on Σ w_i², over all features. Chosen likewise.
         l2_factors: The penalty on Σ ‖v_i‖², over all features. Chosen likewise.
         dense_learning_rate: Adam's, for the strengths. By default 0.003, or less with few clicks.
-        backend: `auto` is the Numba kernels on a CPU, and PyTorch elsewhere.
+        backend: `auto` is `numba` on a CPU and `triton` on a GPU. `torch` uses no kernels.
     """
 
     interaction, usual_dense_rate = "pairs", 3e-3

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 
 def pairwise(vectors: Tensor) -> Tensor:
-    """Sum the dot products of all pairs in O(slots × rank) (Rendle 2010).
+    """Sum the dot products of all pairs in O(features × rank) (Rendle 2010).
 
-    (rows, slots, rank) -> (rows,)
+    (rows, features, rank) -> (rows,)
     """
     return 0.5 * (vectors.sum(1).square() - vectors.square().sum(1)).sum(1)
 

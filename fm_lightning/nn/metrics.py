@@ -20,12 +20,13 @@ class BinaryMetrics(Metric):
     """
 
     full_state_update = False
+    bins = BINS
     histogram: Tensor
     loss: Tensor
 
     def __init__(self) -> None:
         super().__init__(compute_with_cache=False)
-        self.add_state("histogram", torch.zeros(2, BINS, dtype=torch.float64), "sum")
+        self.add_state("histogram", torch.zeros(2, self.bins, dtype=torch.float64), "sum")
         self.add_state("loss", torch.zeros((), dtype=torch.float64), "sum")
 
     def update(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
@@ -34,9 +35,9 @@ class BinaryMetrics(Metric):
         losses = binary_cross_entropy_with_logits(logits, labels, weights, reduction="none")
         self.loss += losses.sum(dtype=torch.float64)
         # A bin holds its upper edge, so the lower half is the logits up to and including 0.
-        steps = (logits / (4 + logits.abs()) * (BINS // 2)).nan_to_num_().ceil_()
-        bins = (steps + (BINS // 2 - 1)).clamp(0, BINS - 1) + labels * BINS
-        self.histogram.view(-1).scatter_add_(0, bins.long(), weights.double())
+        steps = (logits / (4 + logits.abs()) * (self.bins // 2)).nan_to_num_().ceil_()
+        places = (steps + (self.bins // 2 - 1)).clamp(0, self.bins - 1) + labels * self.bins
+        self.histogram.view(-1).scatter_add_(0, places.long(), weights.double())
 
     def compute(self) -> dict[str, Tensor]:
         """The metrics that the rows define, and the `histogram` that they come from."""
@@ -45,22 +46,30 @@ class BinaryMetrics(Metric):
         total, beaten = by_class.sum(), negatives.cumsum(0) - negatives / 2
         if not total:
             return {}
-        right = negatives[: BINS // 2].sum() + positives[BINS // 2 :].sum()
+        right = negatives[: self.bins // 2].sum() + positives[self.bins // 2 :].sum()
         metrics = {"bce": self.loss / total, "accuracy": right / total}
         if not by_class.all():
             return metrics
         return metrics | {
             "auroc": positives @ beaten / by_class.prod(),
             "normalized_entropy": self.loss / total / torch.special.entr(by_class / total).sum(),
-            "calibration": (negatives + positives) @ bin_scores().to(total.device) / by_class[1],
+            "calibration": (negatives + positives)
+            @ bin_scores(self.bins, total.device)
+            / by_class[1],
             "histogram": self.histogram.clone(),
         }
 
 
+class RunningBinaryMetrics(BinaryMetrics):
+    """For the training curve, whose points come so often that fine bins would cost the most."""
+
+    bins = 2**12
+
+
 @cache
-def bin_scores() -> Tensor:
+def bin_scores(bins: int = BINS, device: torch.device | None = None) -> Tensor:
     """The score in the middle of each bin."""
-    squashed = (torch.arange(BINS, dtype=torch.float64) + 0.5) / (BINS // 2) - 1
+    squashed = (torch.arange(bins, dtype=torch.float64, device=device) + 0.5) / (bins // 2) - 1
     return (4 * squashed / (1 - squashed.abs())).sigmoid()
 
 

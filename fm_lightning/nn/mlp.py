@@ -1,7 +1,7 @@
 """A stack of ReLU layers whose dropout costs next to nothing, and resumes exactly."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise as neighbours
 from typing import Any
 
@@ -61,20 +61,25 @@ class Masks(nn.Module):
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.rate, self.seed, self.counter = rate, int(torch.randint(2**31, (), device="cpu")), 0
-        self._drawn = torch.empty(0)
+        self.drawn = torch.empty(0)
+        self.planned: Iterator[Tensor] | None = None
+        """While a CUDA graph is captured: the tensors in which it will find the places."""
 
     def like(self, units: Tensor) -> Tensor:
-        if len(self._drawn) < units.numel() + OFFSETS:
+        if len(self.drawn) < units.numel() + OFFSETS:
             generator = torch.Generator().manual_seed(self.seed)
-            self._drawn = torch.rand(units.numel() + OFFSETS, generator=generator) >= self.rate
-        self._drawn = self._drawn.to(units)
+            self.drawn = torch.rand(units.numel() + OFFSETS, generator=generator) >= self.rate
+        self.drawn = self.drawn.to(units)
+        place = next(self.planned) if self.planned else self.next_place()
+        return self.drawn.unfold(0, units.numel(), 1)[place].view_as(units)
+
+    def next_place(self) -> int:
         self.counter += 1
-        start = random.Random(self.seed + self.counter).randrange(OFFSETS)
-        return self._drawn[start : start + units.numel()].view_as(units)
+        return random.Random(self.seed + self.counter).randrange(OFFSETS)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor([self.seed, self.counter])
 
     def set_extra_state(self, state: Tensor) -> None:
         self.seed, self.counter = state.tolist()
-        self._drawn = torch.empty(0)
+        self.drawn = torch.empty(0)

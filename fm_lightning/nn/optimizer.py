@@ -1,6 +1,7 @@
 """One optimizer for a whole model, as Lightning's automatic optimization wants it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,9 +26,38 @@ class AdagradAdam(torch.optim.Adam):
         return [self.state[each]["sum"] for each in group["params"]], group["lr"]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
+        with torch.enable_grad(), _with_tf32(self.table.bias.is_cuda):
             loss = closure() if closure else None
         self.table.step(*self.adagrad())
         if self.param_groups[1]["params"]:
             super().step()  # It passes over the table, which has no gradients left.
         return loss
+
+    @contextmanager
+    def capturable(self, rates: Sequence[Tensor]) -> Iterator[None]:
+        """Meanwhile read each group's rate from a tensor, as a CUDA graph needs it."""
+        usual = [{key: group[key] for key in ("lr", "capturable")} for group in self.param_groups]
+        for group, rate in zip(self.param_groups, rates, strict=True):
+            group.update(lr=rate, capturable=rate.is_cuda)
+        try:
+            yield
+        finally:
+            for group, settings in zip(self.param_groups, usual, strict=True):
+                group.update(settings)
+
+
+@contextmanager
+def _with_tf32(wanted: bool) -> Iterator[None]:
+    """Meanwhile let a GPU multiply matrices in TF32, unless the caller has chosen a precision."""
+    matmul = torch.backends.cuda.matmul
+    recent = torch.__version__ >= "2.9"
+    name, unset, fast = (
+        ("fp32_precision", "none", "tf32") if recent else ("allow_tf32", False, True)
+    )
+    if switched := wanted and getattr(matmul, name) == unset:
+        setattr(matmul, name, fast)
+    try:
+        yield
+    finally:
+        if switched:
+            setattr(matmul, name, unset)

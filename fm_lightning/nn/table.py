@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from itertools import pairwise as neighbours
 from typing import NamedTuple
 
 import torch
@@ -28,6 +27,19 @@ class Lookup(NamedTuple):
     """(rows, fields, rank): Σ x_i v_i within each field. No fields unless asked for."""
     penalty: Tensor
     """(): the batch's estimate of the L2 penalty. Zero outside training."""
+
+
+class FieldSums(NamedTuple):
+    """The features of each row, summed within each field."""
+
+    weights: Tensor
+    """(rows, fields): Σ w_i x_i."""
+    vectors: Tensor
+    """(rows, fields that have vectors, rank): Σ x_i v_i."""
+    pairs: Tensor
+    """(rows, fields): the pairs within a list. For any other field it is 0."""
+    penalties: Tensor
+    """(rows,): what the row is charged. Zeros outside training."""
 
 
 class EmbeddingTable(nn.Module):
@@ -61,6 +73,11 @@ class EmbeddingTable(nn.Module):
         factors = torch.empty(sum(sizes), rank).normal_(std=START_SPREAD, generator=generator)
         self.factors = nn.Parameter(factors)
         self.register_buffer("inverse_frequency", torch.zeros(sum(sizes)), persistent=False)
+
+    @staticmethod
+    def width(rank: int) -> int:
+        """How many numbers a vector takes in memory."""
+        return rank
 
     def set_penalties(self, l2_linear: float, l2_factors: float, frequencies: Tensor) -> None:
         """The frequencies say how often each feature occurs in a training row, on average."""
@@ -99,31 +116,54 @@ class EmbeddingTable(nn.Module):
                 each[0] = (frequencies / frequencies.sum()).to(each) @ each[: len(frequencies)]
 
     def forward(self, batch: Batch) -> Lookup:
-        first = self.linear_only
-        weights = embedding(batch.indices, self.linear, sparse=True).squeeze(2)
-        # Rank 0 has nothing to look up, and PyTorch has no sparse gradient of that width.
-        factors = self.factors if self.factors.shape[1] else self.factors.detach()
-        vectors = embedding(batch.indices[:, first:], factors, sparse=True)
-        penalty = self._penalty(batch, weights, vectors) if self.training else weights.new_zeros(())
-        if batch.values is not None:
-            weights = weights * batch.values
-            vectors = vectors * batch.values[:, first:, None]
-        bounds = [bound - first for bound in batch.bounds[first:]]
-        fields = _sum_within_fields(vectors, bounds) if self.with_fields else vectors[:, :0]
-        return Lookup(self.bias + weights.sum(1), pairwise(vectors), fields, penalty)
+        linear, pairs, fields, penalties = self.sum_rows(batch)
+        penalty = (batch.shares() * penalties).sum() if self.training else linear.new_zeros(())
+        return Lookup(self.bias + linear, pairs, fields, penalty)
 
-    def _penalty(self, batch: Batch, weights: Tensor, vectors: Tensor) -> Tensor:
-        charges = batch.shares()[:, None] * self.inverse_frequency[batch.indices]
-        if batch.values is not None:
-            charges = charges * (batch.values != 0)
-        linear = (charges * weights.square()).sum()
-        factors = (charges[:, self.linear_only :] * vectors.square().sum(2)).sum()
-        return self.l2_linear * linear + self.l2_factors * factors
+    def sum_rows(self, batch: Batch) -> tuple[Tensor, ...]:
+        """The parts of a `Lookup`, but without the bias, and with a penalty for each row."""
+        weights, vectors, within, penalties = self.sum_fields(batch)
+        fields = vectors if self.with_fields else vectors[:, :0]
+        return weights.sum(1), pairwise(vectors) + within.sum(1), fields, penalties
+
+    def sum_fields(self, batch: Batch) -> FieldSums:
+        weights, vectors, penalties = self._look_up(batch.indices, batch.values, self.linear_only)
+        singles = FieldSums(weights, vectors, torch.zeros_like(weights), penalties)
+        if batch.lists is None:
+            return singles
+        indices, values, _, bounds = batch.lists.items()
+        weights, vectors, penalties = self._look_up(indices[:, None], values[:, None], 0)
+        items = torch.cat([weights, penalties[:, None], vectors.square().sum(2), vectors[:, 0]], 1)
+        sums = torch.segment_reduce(items, "sum", offsets=bounds, unsafe=True)
+        sums = sums.unflatten(0, batch.lists.starts.shape)
+        (weights, penalties, squares), vectors = sums[..., :3].unbind(2), sums[..., 3:]
+        return FieldSums(
+            torch.cat([singles.weights, weights], 1),
+            torch.cat([singles.vectors, vectors], 1),
+            torch.cat([singles.pairs, 0.5 * (vectors.square().sum(2) - squares)], 1),
+            singles.penalties + penalties.sum(1),
+        )
+
+    def _look_up(self, indices: Tensor, values: Tensor | None, first: int) -> tuple[Tensor, ...]:
+        """Each cell's w_i x_i, its x_i v_i from the column `first` on, and each row's penalty."""
+        weights = embedding(indices, self.linear, sparse=True).squeeze(2)
+        # PyTorch has no sparse gradient for rank 0.
+        factors = self.factors if self.factors.shape[1] else self.factors.detach()
+        vectors = embedding(indices[:, first:], factors, sparse=True)
+        penalties = weights.new_zeros(len(weights))
+        if self.training:
+            charges = self.inverse_frequency[indices] * (1 if values is None else values != 0)
+            on_weights = (charges * weights.square()).sum(1)
+            on_factors = (charges[:, first:] * vectors.square().sum(2)).sum(1)
+            penalties = self.l2_linear * on_weights + self.l2_factors * on_factors
+        if values is None:
+            return weights, vectors, penalties
+        return weights * values, vectors * values[:, first:, None], penalties
 
     def train_fm(
         self, batch: Batch, task: Task, batch_size: int, squares: Sequence[Tensor], rate: float
     ) -> tuple[Tensor, Tensor]:
-        """Take a plain FM's step on each `batch_size` rows, if the backend `fuses_steps`.
+        """Take a plain FM's step on each `batch_size` rows, on the Numba backend.
 
         Return the raw outputs and the mean penalty.
         """
@@ -136,11 +176,13 @@ class EmbeddingTable(nn.Module):
         Args:
             squares: The summed squares of past gradients, for each of `parameters()`.
         """
-        for parameter, summed in zip(self.parameters(), squares, strict=True):
-            if parameter.grad is not None:
-                gradient = parameter.grad.to_sparse(1)
+        if (gradient := self.bias.grad) is not None:
+            squares[0].addcmul_(gradient, gradient)
+            self.bias.sub_(rate * gradient / (squares[0].sqrt() + EPSILON))
+        for parameter, summed in zip((self.linear, self.factors), squares[1:], strict=True):
+            if (gradient := parameter.grad) is not None:
                 adagrad_step(parameter, summed, gradient._indices()[0], gradient._values(), rate)
-                parameter.grad = None
+        self.bias.grad = self.linear.grad = self.factors.grad = None
 
 
 def adagrad_step(
@@ -158,11 +200,3 @@ def adagrad_step(
     sums = torch.segment_reduce(gradients[order], "sum", lengths=lengths, unsafe=True)[run]
     squares[rows] = updated = squares[rows] + sums.square()
     table[rows] = table[rows] - rate * sums / (updated.sqrt() + EPSILON)
-
-
-def _sum_within_fields(vectors: Tensor, bounds: Sequence[int]) -> Tensor:
-    """(rows, slots, rank) -> (rows, fields, rank)"""
-    if len(bounds) - 1 == vectors.shape[1]:
-        return vectors
-    widths = [stop - start for start, stop in neighbours(bounds)]
-    return torch.stack([field.sum(1) for field in vectors.split(widths, 1)], 1)

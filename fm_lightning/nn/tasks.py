@@ -11,7 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
 
 from fm_lightning.batch import Batch
-from fm_lightning.nn.metrics import BinaryMetrics, RegressionMetrics
+from fm_lightning.nn.metrics import BinaryMetrics, RegressionMetrics, RunningBinaryMetrics
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Task(ABC):
     logistic: ClassVar[bool]
     """Whether the output is a logit."""
     metrics: ClassVar[type[Metric]]
+    running_metrics: ClassVar[type[Metric]]
+    """The same for the training curve, where they must be quick."""
     titles: ClassVar[dict[str, str]]
     """The metrics that a report compares, and what it calls them."""
     watched: ClassVar[Sequence[str]]
@@ -69,7 +71,8 @@ class Task(ABC):
 class Binary(Task):
     """Clicks. The offset undoes the down-sampling of non-clicks."""
 
-    name, logistic, metrics, monitor = "binary", True, BinaryMetrics, "bce"
+    name, logistic, monitor = "binary", True, "bce"
+    metrics, running_metrics = BinaryMetrics, RunningBinaryMetrics
     titles: ClassVar = {"auroc": "AUROC", "bce": "log loss", "accuracy": "accuracy"}
     watched = "train/loss", "train/auroc", "val/bce", "val/auroc"
 
@@ -91,7 +94,8 @@ class Binary(Task):
 class Regression(Task):
     """Numbers. They are standardized for training, so that one learning rate suits them all."""
 
-    name, logistic, metrics, monitor = "regression", False, RegressionMetrics, "rmse"
+    name, logistic, monitor = "regression", False, "rmse"
+    metrics = running_metrics = RegressionMetrics
     titles: ClassVar = {"rmse": "RMSE", "mae": "MAE"}
     watched = "train/loss", "train/rmse", "val/rmse", "val/mae"
 

@@ -46,16 +46,19 @@ def adapt(trainer: Trainer, samples: bool) -> None:
         if _has(trainer, kind):
             raise InputError(f"{kind.__name__} cannot work here: {reason}")
     device, plain_steps = device_and_steps(trainer)
-    if device not in ("cpu", "cuda"):
+    if not device.startswith(("cpu", "cuda")):
         raise InputError("The table needs a CPU or a CUDA GPU. Set `trainer.accelerator` cpu.")
-    if trainer.precision in ("16-true", "bf16-true"):
-        raise InputError("The table needs 32 bits. Use `trainer.precision` bf16-mixed.")
+    if trainer.precision in ("16-true", "bf16-true", "16-mixed"):
+        raise InputError(
+            "The table needs 32 bits, and no loss scaling. Use `trainer.precision` bf16-mixed."
+        )
     if trainer.gradient_clip_val:
         raise InputError(
             "`trainer.gradient_clip_val` cannot take effect on the table, whose steps are "
             "already at most the learning rate. Lower `model.learning_rate` instead."
         )
-    if samples and (device != "cpu" or not plain_steps or _has(trainer, callbacks.WeightAveraging)):
+    plain = device == "cpu" and plain_steps and trainer.world_size == 1
+    if samples and (not plain or _has(trainer, callbacks.WeightAveraging)):
         raise InputError(
             "BayesianFM samples in 32 bits on the CPU, in one process, with no gradient "
             "accumulation and no WeightAveraging. Set `trainer.accelerator` cpu and "
@@ -70,8 +73,8 @@ def _has(trainer: Trainer, kind: type) -> bool:
 def device_and_steps(trainer: Trainer) -> tuple[str, bool]:
     """What `choose_backend` needs to know of a Trainer."""
     scheduled = _has(trainer, callbacks.GradientAccumulationScheduler)
-    single = trainer.accumulate_grad_batches == trainer.world_size == 1 and not scheduled
-    return trainer.strategy.root_device.type, single and trainer.precision != "64-true"
+    single = trainer.accumulate_grad_batches == 1 and not scheduled
+    return str(trainer.strategy.root_device), single and trainer.precision != "64-true"
 
 
 def counts_steps(trainer: Trainer) -> bool:

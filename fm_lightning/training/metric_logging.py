@@ -27,7 +27,8 @@ class MetricLogger(nn.Module):
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.task, self.grouped = task, GroupAUROC()
-        self.trained, self.held_out, self.guessed = (task.metrics() for _ in range(3))
+        self.trained = task.running_metrics()
+        self.held_out, self.guessed = task.metrics(), task.metrics()
         self.constant: dict[str, float] = {}
         """The metrics of a constant prediction, on the rows that were last evaluated."""
         self._steps: list[Step] = []
@@ -112,7 +113,9 @@ def _log(model: LightningModule, stage: str, metrics: dict[str, float]) -> None:
         raise DivergedError(f"Training diverged {where}. Lower `model.learning_rate`.")
     named = {f"{stage}/{name}": value for name, value in metrics.items()}
     log_at_global_step(model.trainer)
-    # Lightning would pass a training metric on only at exact multiples of its interval.
-    model.log_dict(named, logger=False if stage == "train" else None, batch_size=1)
-    for logger in model.loggers if stage == "train" else ():
+    if stage != "train":
+        return model.log_dict(named, batch_size=1)
+    # `log_dict` takes as long as many steps, and would pass on only some steps' metrics.
+    model.trainer.callback_metrics.update(zip(named, torch.tensor([*named.values()]), strict=True))
+    for logger in model.loggers:
         logger.log_metrics(named, model.global_step)

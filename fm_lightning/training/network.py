@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, Self, get_args
 
 import torch
 from lightning import LightningModule
+from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 from fm_lightning.backends import Backend, BackendName, choose_backend
@@ -16,12 +17,13 @@ from fm_lightning.data.module import DataModule
 from fm_lightning.data.provenance import Provenance
 from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.encoder import Encoder
-from fm_lightning.memory import memory_limit
+from fm_lightning.memory import memory_limit, table_bytes
 from fm_lightning.nn.table import EmbeddingTable, Lookup
 from fm_lightning.nn.tasks import TASKS, Binary, Task
 from fm_lightning.training import checkpoint as stored
 
 MOST_RANK = 512
+ON_THE_CPU = " Or set `trainer.accelerator` cpu."
 
 
 class Network(LightningModule, ABC):
@@ -43,7 +45,12 @@ class Network(LightningModule, ABC):
     def __init__(self, rank: int, backend: BackendName) -> None:
         super().__init__()
         require_whole(rank, "model.rank", 0, MOST_RANK)
-        require(backend in get_args(BackendName), "model.backend", backend, "auto, torch or numba")
+        require(
+            backend in (names := get_args(BackendName)),
+            "model.backend",
+            backend,
+            " or ".join(names),
+        )
         self.rank, self.backend_name = int(rank), backend
         self.encoder, self.provenance, self.cursor = Encoder({}), Provenance(), Cursor(seed=0)
         self.task: Task = Binary()
@@ -74,17 +81,25 @@ class Network(LightningModule, ABC):
 
     @property
     def backend(self) -> Backend:
-        return choose_backend(self.backend_name)
+        """Until a Trainer names a device, the weights are on the CPU."""
+        return choose_backend("auto" if self.backend_name == "triton" else self.backend_name)
 
     def build(self, encoder: Encoder) -> None:
         """Make new weights for the encoder's features."""
         paired, plain = len(encoder.fields) - encoder.linear_only, self.interaction == "fm"
         if not (plain or (paired and self.rank)):
             raise InputError(f"{type(self).__name__} needs a rank over 0 and a field with vectors.")
-        refuse_if_too_large(encoder.size, self.rank)
+        refuse_if_too_large(encoder.size, self.rank, self.backend)
         self.encoder = encoder
         self.table = self.backend.table(encoder.sizes, self.rank, encoder.linear_only, not plain)
         self.build_layers(paired)
+
+    def outline(self, encoder: Encoder) -> Self:
+        """A model like this one for those features, whose weights have shapes and no memory."""
+        with torch.device("meta"), torch.random.fork_rng([]):
+            outline = type(self)(**self.hparams)
+            outline.build(encoder)
+        return outline
 
     def meet(self, data: DataModule) -> None:
         """Tell the data what the model remembers of its earlier data, and check that it fits."""
@@ -98,6 +113,8 @@ class Network(LightningModule, ABC):
         # NumPy's numbers would not load as data.
         settings = json.dumps(self.hparams, default=lambda each: each.tolist())
         checkpoint["hyper_parameters"] = json.loads(settings)
+        for key in checkpoint.keys() & {"state_dict", "optimizer_states"}:  # With no spare columns.
+            checkpoint[key] = apply_to_collection(checkpoint[key], Tensor, Tensor.contiguous)
         checkpoint[stored.KEY] = {
             "format": stored.FORMAT,
             "model": type(self).__name__,
@@ -112,10 +129,7 @@ class Network(LightningModule, ABC):
         ours = stored.our_entry(checkpoint)
         with stored.damage_reported("The checkpoint"):
             encoder = Encoder.from_json(ours["encoder"]["fields"])
-            with torch.device("meta"):  # No size in the file is believed before it is checked.
-                outline = type(self)(**self.hparams)
-                outline.build(encoder)
-            stored.refuse_misfit(checkpoint, outline)
+            stored.refuse_misfit(checkpoint, self.outline(encoder))  # Before any size is believed.
             self.task = TASKS[ours["task"][0]](*map(float, ours["task"][1:]))
             self.chosen, self.provenance = dict(ours["chosen"]), Provenance.of(ours["provenance"])
             self.cursor.seed, self.cursor.epoch, self.cursor.row = map(int, ours["cursor"])
@@ -149,12 +163,14 @@ class Network(LightningModule, ABC):
         return model
 
 
-def refuse_if_too_large(features: int, rank: int) -> None:
-    """Raise before anything is allocated. Adagrad doubles the table; counting takes 32 bytes."""
-    needed, memory = features * (8 * (rank + 1) + 32), memory_limit()
-    if needed > memory:
-        raise InputError(
-            f"A table of {features:,} features at rank {rank} needs {needed / 1e9:,.1f} GB, and "
-            f"this machine has {memory / 1e9:,.1f} for this process. Hash the largest fields into "
-            "fewer `buckets`, raise their `min_count`, or lower `model.rank`."
-        )
+def refuse_if_too_large(features: int, rank: int, backend: Backend) -> None:
+    """Raise before anything is allocated. A GPU's table is made on the CPU, so it must fit both."""
+    needed = table_bytes(features, backend.table.width(rank))
+    for device in dict.fromkeys([backend.device, "cpu"]):
+        if needed > (memory := memory_limit(device)):
+            place, remedy = ("this machine", "") if device == "cpu" else ("the GPU", ON_THE_CPU)
+            raise InputError(
+                f"A table of {features:,} features at rank {rank} needs {needed / 1e9:,.1f} GB, "
+                f"and {place} has {memory / 1e9:,.1f} for this process. Hash the largest fields "
+                f"into fewer `buckets`, raise their `min_count`, or lower `model.rank`.{remedy}"
+            )

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from fm_lightning.backends import choose_backend
 from fm_lightning.batch import Rows
 from fm_lightning.bayes.design import Design
 from fm_lightning.bayes.sampler import Sampler
@@ -14,7 +15,7 @@ from fm_lightning.nn.table import EmbeddingTable
 from fm_lightning.training.search import MARGIN, choose_settings, first_guess, has_few_clicks
 from fm_lightning.training.start import Start
 from fm_lightning.training.steppers import GibbsStepper
-from fm_lightning.training.trials import mean_loss, split_into_folds
+from fm_lightning.training.trials import Trials, mean_loss, split_into_folds
 
 FEW_ROWS = 40_000
 TRIAL_RANKS = [10, 48]
@@ -54,7 +55,8 @@ def choose_prior(start: Start) -> float:
     encoded, fields = start.encoded, len(start.encoder.fields)
     rows, clicks = encoded.events(TRAIN), encoded.evidence(TRAIN, start.task.logistic)
     others = {name: value for name, value in first_guess(start).items() if name != "l2_factors"}
-    variance = 1 / (2 * choose_settings(start, 16, 1024, others, effort=0.08)["l2_factors"] * rows)
+    found = choose_settings(Trials(start, 16, 1024, choose_backend("numba")), others, effort=0.08)
+    variance = 1 / (2 * found["l2_factors"] * rows)
     usual = max(1e-3, min(1, (8 / fields) ** 4, (rows / FEW_ROWS) ** 2, 15 * variance))
     prior = min(usual, (AFFORDABLE * clicks / fields**2) ** 2)
     if len(train := encoded.splits[TRAIN]) < FEW_ROWS and prior < 0.5:

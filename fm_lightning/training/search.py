@@ -8,7 +8,7 @@ from fm_lightning.training.start import Start
 from fm_lightning.training.trials import FOLDS, Settings, Trials
 
 BUDGET = 1.5e8
-"""Rows × slots that all trials together may train on. That is about two seconds on two cores."""
+"""The cells that all trials together may train on. That is about a second on two cores."""
 NOISE = 3e-5
 """Smaller gains in the validation loss are ignored."""
 FEWEST_TRIALS = 3
@@ -26,18 +26,17 @@ LADDERS = {
 """Multiples of the first guess, from cautious to bold."""
 
 
-def choose_settings(
-    start: Start, rank: int, batch_size: int, given: Settings, effort: float = 1.0
-) -> Settings:
-    """Choose the settings that are not given. They are the same on any machine, backend or seed."""
-    rows, slots = len(start.encoded.splits[TRAIN]), max(2.0, start.encoded.frequencies.sum().item())
+def choose_settings(trials: Trials, given: Settings, effort: float = 1.0) -> Settings:
+    """Choose the settings that are not given. No clock or seed has a say in them."""
+    start = trials.start
+    rows, cells = len(start.encoded.splits[TRAIN]), max(2.0, start.encoded.frequencies.sum().item())
     guess = {name: given.get(name, value) for name, value in first_guess(start).items()}
     if not (free := [name for name in guess if name not in given]):
         return {}
     search = _cautious_search if has_few_clicks(start) else _coordinate_search
-    varied = [name for name in free if rank or name != "l2_factors"]
-    budget = max(FEWEST_TRIALS, effort * BUDGET / slots / rows)
-    best = search(Trials(start, rank, batch_size), guess, varied, budget)
+    varied = [name for name in free if trials.rank or name != "l2_factors"]
+    budget = max(FEWEST_TRIALS, effort * BUDGET / cells / rows)
+    best = search(trials, guess, varied, budget)
     return {name: best[name] for name in free}
 
 

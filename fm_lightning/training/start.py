@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
+from fm_lightning.backends import choose_backend
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.provenance import Provenance
@@ -39,7 +40,7 @@ class Start:
             encoder = model.encoder if resumed else data.extended(model.encoder)
         else:
             encoder = data.encoder
-        refuse_if_too_large(encoder.size, model.rank)
+        refuse_if_too_large(encoder.size, model.rank, choose_backend("auto"))
         encoded, provenance = data.encoded(encoder), data.provenance(encoder, with_validation)
         if not encoded.spread > 0:
             raise InputError(f"The training rows of {data.title} all have one label, or no weight.")

@@ -5,17 +5,21 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from operator import attrgetter
 
 import torch
 
-from fm_lightning.backends import choose_backend
+from fm_lightning.backends import Backend, choose_backend
 from fm_lightning.batch import Batch, Cursor, Rows
 from fm_lightning.data.loader import EVALUATION_BATCH, Loader, in_order, steps_in_a_call
 from fm_lightning.data.splits import TRAIN
+from fm_lightning.memory import memory_limit, table_bytes
+from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.nn.table import EmbeddingTable
 from fm_lightning.nn.tasks import Task
+from fm_lightning.training.replaying import ReplayStepper
 from fm_lightning.training.start import Start
-from fm_lightning.training.steppers import FusedStepper
+from fm_lightning.training.steppers import AutogradStepper, FusedStepper, Stepper
 
 FOLDS = 5
 MOST_TRIAL_ROWS = 2_000_000
@@ -30,6 +34,13 @@ class Trials:
     start: Start
     rank: int
     batch_size: int
+    backend: Backend
+    """The model's. Unless it is Triton, with room for one more table, the CPU's kernels run."""
+
+    def __post_init__(self) -> None:
+        size = table_bytes(self.start.encoder.size, self.rank)
+        if self.backend.name != "triton" or size > memory_limit(self.backend.device):
+            self.backend = choose_backend("numba")
 
     def on_validation(self, settings: Settings, longest: int) -> tuple[float, int]:
         """The lowest validation loss, and the epochs that it took."""
@@ -61,23 +72,31 @@ class Trials:
 
     def _epoch(self, rows: Rows, number: int) -> Iterator[Batch]:
         cursor = Cursor(0, number, steps_per_call=steps_in_a_call(self.batch_size))
-        loader = Loader(rows, self.batch_size, cursor)
+        loader = Loader(rows, self.batch_size, cursor, device=self.backend.device)
         return islice(loader, MOST_TRIAL_ROWS // loader.stride + 1)
 
     def _train(self, settings: Settings, epochs: Iterable[Epoch]) -> Iterator[EmbeddingTable]:
         """Yield the table after each epoch."""
         start, generator = self.start, torch.Generator().manual_seed(0)
         shape = start.encoder.sizes, self.rank, start.encoder.linear_only
-        table = choose_backend("auto").table(*shape, generator=generator).float().eval()
+        table = self.backend.table(*shape, generator=generator).to(self.backend.device).float()
         penalties = settings["l2_linear"], settings["l2_factors"]
         table.set_penalties(*penalties, start.encoded.frequencies)
         table.start_from(start.task.raw_constant)
-        adagrad = [torch.zeros_like(each) for each in table.parameters()], settings["learning_rate"]
-        stepper = FusedStepper(table, start.task, self.batch_size, lambda: adagrad)
+        stepper = self._stepper(table, settings["learning_rate"])
         for batches in epochs:
+            table.train()
             for batch in batches:
-                stepper.step(batch)
-            yield table
+                stepper.step(batch.to(table.bias.device, non_blocking=True))
+            yield table.eval()
+
+    def _stepper(self, table: EmbeddingTable, rate: float) -> Stepper:
+        optimizer, task = AdagradAdam(table, []), self.start.task
+        optimizer.param_groups[0]["lr"] = rate
+        if self.backend.name == "numba":
+            return FusedStepper(table, task, self.batch_size, optimizer.adagrad)
+        single = AutogradStepper(table, task, attrgetter("pairs"))
+        return ReplayStepper(single, optimizer, self.batch_size)
 
 
 def split_into_folds(train: Rows) -> list[tuple[torch.Tensor, Rows]]:
@@ -98,7 +117,7 @@ def mean_loss(table: EmbeddingTable, task: Task, rows: Rows) -> float:
     """The loss of the table as a plain FM. It is infinite if the table has diverged."""
     total = weight = 0.0
     for batch in islice(in_order(rows), MOST_VALIDATION_ROWS // EVALUATION_BATCH):
-        lookup = table(batch)
+        lookup = table(batch := batch.to(table.bias.device))
         share = len(batch.labels) if batch.weights is None else batch.weights.sum().item()
         raw = lookup.linear + lookup.pairs + (task.offset - task.as_logged().offset)
         total, weight = total + task.loss(raw, batch).item() * share, weight + share

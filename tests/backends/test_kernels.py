@@ -1,39 +1,57 @@
 """The kernels, stepped side by side with the PyTorch definition."""
 
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from samples import assert_same
+from samples import TRITON_DEVICE, as_lists, assert_same
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from fm_lightning.backends import choose_backend
+from fm_lightning.backends.numba import fm
+from fm_lightning.backends.numba.lookup import look_up
 from fm_lightning.backends.numba.mlp import KernelMLP
 from fm_lightning.backends.numba.table import KernelTable
-from fm_lightning.batch import Ragged, Rows
+from fm_lightning.backends.numba.update import update
+from fm_lightning.batch import Rows
 from fm_lightning.nn.mlp import MLP
 from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.nn.table import EmbeddingTable
 from fm_lightning.nn.tasks import Binary
 
-SIZES = [2, 3, 50, 7]
-BATCH, COUNT = 16, 3 * 16 + 1  # The last batch has one row.
+SIZES = [2, 3, 50, 7, 9]
+BATCH, COUNT = 16, 2 * 16 + 1  # The last batch has one row.
+
+
+@pytest.fixture(params=["numba", "triton"])
+def twin(request):
+    """A table on kernels. With no GPU, Triton's run in its interpreter."""
+    return on_kernels(request.param)
+
+
+def on_kernels(name):
+    if name == "triton":
+        pytest.importorskip("triton")
+    backend = choose_backend(name, TRITON_DEVICE if name == "triton" else "cpu")
+    return lambda *arguments, **options: backend.table(*arguments, **options).to(backend.device)
 
 
 def make_rows(rich, count=COUNT):
-    """Few features, so that ids repeat. Rich rows have values, a list and weights."""
+    """Few features, so that ids repeat. Rich rows have values, two lists and weights."""
     torch.manual_seed(1)
-    starts = [0, 2, 5, 55]
-    columns = [
-        start + torch.randint(size, (count,)) for start, size in zip(starts, SIZES, strict=True)
-    ]
-    indices, labels = torch.stack(columns, 1).int(), torch.randint(2, (count,)).float()
+    spans = list(pairwise(accumulate(SIZES, initial=0)))
+    indices = torch.stack([torch.randint(*span, (count,)) for span in spans], 1).int()
+    labels = torch.randint(2, (count,)).float()
     if not rich:
-        return Rows(indices, None, [], labels)
-    lengths = torch.randint(1, 5, (count,))
-    items = torch.randint(55, 62, (int(lengths.sum()),), dtype=torch.int32)
-    lists = [Ragged(items, lengths.cumsum(0) - lengths, lengths, lengths**-0.5)]
+        return Rows(indices, None, None, labels)
+    lengths = torch.randint(1, 5, (2, count))
+    lengths[0, 0] = 70  # More than a Triton program takes at a time.
+    lists = [[torch.randint(*spans[3 + f], (n,)).tolist() for n in lengths[f]] for f in range(2)]
     values = torch.randn(count, 3) * (torch.rand(count, 3) > 0.1)
-    return Rows(indices[:, :3], values, lists, labels, torch.rand(count) + 0.1)
+    return Rows(indices[:, :3], values, as_lists(*lists), labels, torch.rand(count) + 0.1)
 
 
 def make_table(kind, rows, rank, **options):
@@ -41,7 +59,7 @@ def make_table(kind, rows, rank, **options):
     table = kind(SIZES, rank, **options)
     with torch.no_grad():
         table.factors *= 30
-        table.linear.normal_(std=0.3)
+        table.linear.copy_(0.3 * torch.randn(table.linear.shape))
     table.set_penalties(0.02, 0.05, rows.frequencies(sum(SIZES)))
     optimizer = AdagradAdam(table, [])
     optimizer.param_groups[0]["lr"] = 0.1
@@ -52,9 +70,9 @@ def step_through(table, optimizer, rows):
     """Every output of the lookup enters the loss. Return the logits and the penalties."""
     logits, penalties = [], []
     for some in torch.arange(len(rows)).split(BATCH):
-        batch = rows.take(some).as_batch()
+        batch = rows.take(some).as_batch().to(table.bias.device)
         lookup = table(batch)
-        deep = (lookup.fields.sin().sum(2) * torch.arange(1, 1 + lookup.fields.shape[1])).sum(1)
+        deep = lookup.fields.sin().sum(2).cumsum(1).sum(1)  # Each field counts differently.
         logits.append(lookup.linear + lookup.pairs + deep / 4)
         penalties.append(lookup.penalty.expand(len(some)))
         loss = binary_cross_entropy_with_logits(
@@ -71,17 +89,26 @@ def state(table, optimizer):
 
 @pytest.mark.parametrize(
     ("rank", "rich", "with_fields"),
-    [(16, False, False), (16, True, True), (0, True, False), (5, True, True), (70, False, True)],
+    [
+        (16, False, False),
+        (16, True, True),
+        (0, True, False),
+        (5, True, True),
+        (70, False, True),
+        (24, True, True),
+    ],
 )
-def test_lookup_and_update_match_pytorch(rank, rich, with_fields):
+def test_lookup_and_update_match_pytorch(twin, rank, rich, with_fields):
     rows, results = make_rows(rich), []
-    for kind in (EmbeddingTable, KernelTable):
+    for kind in (EmbeddingTable, twin):
         pair = make_table(kind, rows, rank, linear_only=int(rich), with_fields=with_fields)
         results.append((step_through(*pair, rows), state(*pair)))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=2e-5, check_device=False)
 
 
-@pytest.mark.parametrize(("rank", "rich"), [(16, False), (16, True), (0, True)])
+@pytest.mark.parametrize(
+    ("rank", "rich"), [(16, False), (16, True), (0, True), (10, True), (40, False)]
+)
 def test_many_fm_steps_in_one_call_match_pytorch(rank, rich):
     rows = make_rows(rich)
     pair = make_table(EmbeddingTable, rows, rank, linear_only=int(rich))
@@ -91,21 +118,22 @@ def test_many_fm_steps_in_one_call_match_pytorch(rank, rich):
     torch.testing.assert_close((outputs, state(table, optimizer)), expected, rtol=1e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize("kind", [EmbeddingTable, KernelTable])
-def test_two_lookups_before_one_step_give_the_gradient_of_their_sum(kind):
+@pytest.mark.parametrize("backend", ["torch", "numba", "triton"])
+def test_two_lookups_before_one_step_give_the_gradient_of_their_sum(backend):
+    kind = on_kernels(backend)
     rows, results = make_rows(rich=True, count=BATCH), []
     for pieces, table_kind in ((2, kind), (1, EmbeddingTable)):
         table, optimizer = make_table(table_kind, rows, 16, linear_only=1, with_fields=True)
         for _ in range(2):  # The first step of Adagrad would show only the gradient's sign.
             batches = [rows.take(some).as_batch() for some in torch.arange(BATCH).chunk(pieces)]
-            loss = 0
+            batches, loss = [each.to(table.bias.device) for each in batches], 0
             for batch, lookup in [(each, table(each)) for each in batches]:
                 outputs = lookup.linear + lookup.pairs + lookup.fields.sin().sum((1, 2))
                 loss += outputs.square().sum() + lookup.penalty * batch.weights.sum()
             loss.backward()
             optimizer.step()
         results.append(state(table, optimizer))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4, check_device=False)
 
 
 def through_mlp(kind, rows, inputs, hidden, dropout):
@@ -140,9 +168,9 @@ def test_the_weights_do_not_depend_on_the_number_of_threads():
     assert_same(*results)
 
 
-@pytest.mark.parametrize("kind", [EmbeddingTable, KernelTable])
-def test_a_step_leaves_untouched_rows_alone_even_with_l2(kind):
-    rows = make_rows(rich=False)
+@pytest.mark.parametrize("backend", ["torch", "numba", "triton"])
+def test_a_step_leaves_untouched_rows_alone_even_with_l2(backend):
+    rows, kind = make_rows(rich=False), on_kernels(backend)
     table, optimizer = make_table(kind, rows, 16)
     before = table.factors.detach().clone()
     step_through(table, optimizer, rows.take(torch.arange(3)))
@@ -158,3 +186,22 @@ def test_parity_for_any_number_of_rows(count, rich):
         pair = make_table(kind, rows, 16, linear_only=int(rich), with_fields=rich)
         results.append((step_through(*pair, rows), state(*pair)))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_every_rank_and_kind_of_batch_shares_one_compiled_kernel():
+    for rank, rich in ((3, False), (10, True), (100, False)):
+        rows = make_rows(rich)
+        table, optimizer = make_table(KernelTable, rows, rank, with_fields=rich)
+        step_through(table, optimizer, rows)
+        table.train_fm(rows.as_batch(), Binary(), BATCH, *optimizer.adagrad())
+    assert [len(kernel.signatures) for kernel in (look_up, update, fm.train)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba", "triton"])
+def test_lists_that_are_packed_for_a_gpu_give_the_same_steps(backend):
+    rows, results = make_rows(rich=True), []
+    packed = replace(rows, lists=rows.lists.packed(BATCH))
+    for kind, each in ((EmbeddingTable, rows), (on_kernels(backend), packed)):
+        pair = make_table(kind, rows, 16, with_fields=True)
+        results.append((step_through(*pair, each), state(*pair)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=2e-5, check_device=False)

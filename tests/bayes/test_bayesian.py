@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from pairs import interacting_table
-from samples import EVERY_KIND, clicks, fit
+from samples import EVERY_KIND, as_matrix, clicks, fit
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
@@ -30,7 +30,7 @@ def problem(monkeypatch):
     encoder, rows = data.encoder, data.encoded(data.encoder).splits[0]
     user, item = (list(encoder.fields).index(name) for name in ("user_id", "item"))
     design, batch = Design([rows], encoder.sizes, [(user, item), (item, user)]), rows.as_batch()
-    dense = torch.zeros(len(rows), encoder.size).scatter_add(1, batch.indices.long(), batch.values)
+    dense = as_matrix(batch, encoder.size)
     return design, batch, dense.numpy() @ design.expansion.toarray()
 
 

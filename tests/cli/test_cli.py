@@ -166,7 +166,6 @@ def test_tune_resumes_leaves_typed_options_alone_and_writes_a_config_that_is_no_
 
 def test_tune_trains_no_settings_twice(cli, fm):
     fixed = ["--model.learning_rate=0.05", "--model.l2_linear=0.001", "--model.l2_factors=0.001"]
-    fixed += ["--model.backend=torch"]  # Each rank would compile its own kernels.
     printed = cli("tune", *fm, *fixed, "--trainer.max_epochs", 1, "--trials", 8).out
     ranks = re.findall(r"rank (\d+)", printed)[1:]
     assert len(ranks) == len(set(ranks)) == 7 - printed.count("as trial")

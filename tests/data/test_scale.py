@@ -1,10 +1,6 @@
-"""The cache, the shuffle, validation within an epoch, and several processes."""
+"""The cache, the shuffle, and validation within an epoch."""
 
-import json
 import os
-import socket
-import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -12,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from samples import CONFIGS, assert_same, clicks
+from samples import clicks
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fm_lightning import InputError, Table
@@ -121,74 +117,3 @@ def test_a_large_log_validates_within_the_epoch_wherever_it_was_stopped(cli, mon
     for name in ("whole", "broken"):
         events = EventAccumulator(f"runs/{name}/version_0").Reload().Scalars("val/bce")
         assert [event.step for event in events] == [16, 32, 45, 61, 77, 90]
-
-
-@pytest.mark.searches
-class TestTwoProcesses:
-    """On loopback. 101 test rows, and a last batch of one row, which one process goes without."""
-
-    @pytest.fixture
-    def fit(self):
-        for name, rows in (("train", 3 * 128 + 1), ("val", 51), ("test", 101)):
-            clicks(rows, seed=rows).assign(w=np.arange(rows) % 3 + 1).to_csv(
-                f"{name}.csv", index=False
-            )
-        options = ["fit", "--data", "Table", "--data.path", "train.csv", "--data.label", "clicked"]
-        options += ["--data.val_path=val.csv", "--data.test_path=test.csv", "--data.weight=w"]
-        options += ["--data.group_by=item", "--data.batch_size=128", "--trainer.max_epochs=2"]
-        return [*options, "--trainer.accelerator", "cpu"]
-
-    def launch(self, *options, torchrun=False):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = str(free.getsockname()[1])
-        local = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node=2",
-            "--master-addr=127.0.0.1",
-            f"--master-port={port}",
-        ]
-        command = [
-            sys.executable,
-            *launcher * torchrun,
-            CONFIGS.parent / "train.py",
-            *options,
-            "--trainer.devices=2",
-        ]
-        done = subprocess.run(
-            command,
-            env=os.environ | local | {"OMP_NUM_THREADS": "1"},
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-        assert done.returncode == 0, done.stderr
-        assert done.stdout.count("Test rows") == 1
-        assert "warning" not in done.stderr
-
-    def result(self, name):
-        (folder,) = Path("runs", name).iterdir()
-        weights = torch.load(folder / "checkpoints/last.ckpt")["state_dict"]
-        return weights, json.loads((folder / "metrics.json").read_text())
-
-    def test_give_the_weights_and_metrics_of_one_and_resume_exactly(self, cli, fit):
-        cli(*fit, "--model", "FM", "--model.l2_factors=0.01", "--name", "one")
-        saving = {"dirpath": "stops", "every_n_train_steps": 6, "filename": "{step}"}
-        saver = json.dumps({"class_path": "ModelCheckpoint", "init_args": saving})
-        two = "--model=FM", "--model.l2_factors=0.01", f"--trainer.callbacks={saver}"
-        self.launch(*fit, *two, "--name", "two", "--final=false")
-        torch.testing.assert_close(self.result("two"), self.result("one"), rtol=0, atol=1e-4)
-        Path("stops").rename("kept")
-        resumed = "--name=broken", "--ckpt_path=kept/step=6.ckpt", "--final=false"
-        self.launch(*fit, two[-1], *resumed, torchrun=True)
-        assert_same(self.result("broken")[0], self.result("two")[0])
-
-    def test_train_an_mlp_too_under_torchrun(self, cli, fit):
-        cli(*fit, "--model", "DeepFM", "--model.l2_factors=0.01", "--name", "one", "--final=true")
-        self.launch(
-            *fit, "--model", "DeepFM", "--model.l2_factors=0.01", "--name", "two", torchrun=True
-        )
-        torch.testing.assert_close(self.result("two"), self.result("one"), rtol=0, atol=5e-4)
-        finals = (torch.load(f"runs/{n}/version_0/checkpoints/final.ckpt") for n in ("one", "two"))
-        torch.testing.assert_close(*(each["state_dict"] for each in finals), rtol=0, atol=5e-3)

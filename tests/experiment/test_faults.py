@@ -7,8 +7,6 @@ import re
 import resource
 import shlex
 import signal
-import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,7 +15,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from samples import CONFIGS, EVERY_KIND, MODELS, assert_same, clicks, fit, trainer
+from processes import TRAIN, run_script
+from samples import EVERY_KIND, MODELS, assert_same, clicks, fit, trainer
 
 from fm_lightning import FM, InputError, Predictor, Table
 
@@ -62,16 +61,7 @@ def test_after_a_signal_the_run_resumes_to_the_weights_of_an_unbroken_one(
     ]
     if "Bayes" not in model:
         command += ["--model.l2_factors", "0.001", "--model.learning_rate", "0.05"]
-    script, extra = (
-        CONFIGS.parent / "train.py",
-        {"STRIKE": str(int(number)), "PYTHONPATH": os.pathsep.join(sys.path)},
-    )
-    done = subprocess.run(
-        [sys.executable, script, *command, "--save_minutes=0", "--final=false"],
-        env=os.environ | extra,
-        capture_output=True,
-        text=True,
-    )
+    done = run_script(TRAIN, *command, "--save_minutes=0", "--final=false", STRIKE=str(int(number)))
     assert torch.load(RUN / "checkpoints/last.ckpt")["global_step"] == 25 + (
         number != signal.SIGKILL
     )
@@ -102,12 +92,11 @@ def test_a_save_that_fails_is_an_error_and_leaves_the_earlier_checkpoints_whole(
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
     given = "--model.learning_rate=0.1", "--model.l2_linear=0.01", "--model.l2_factors=0.01"
-    cli(*command, "--model=FM", "--model.rank=256", "--model.backend=torch", *given)
+    cli(*command, "--model=FM", "--model.rank=256", *given)
     before = {path: path.read_bytes() for path in (RUN / "checkpoints").iterdir()}
     more = [
         *command,
         "--model=FM",
-        "--model.backend=torch",
         "--ckpt_path=last",
         "--trainer.max_epochs",
         4,

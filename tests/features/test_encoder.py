@@ -43,13 +43,14 @@ def test_rows_that_were_left_out_leave_no_trace():
     assert "held" not in encoder.json
 
 
-def test_a_list_is_padded_only_to_the_longest_in_its_batch():
+def test_a_batch_holds_each_list_s_distinct_items_and_no_padding():
     cells = ["a|b", "b", "|".join(map(str, range(500))) + "|0|1" * 9, "b | a|b|"]
     encoder = Encoder.fit({"x": List("x")}, [records(x=cells[:2] + cells[3:])])
     batch = encoder.encode(records(x=cells)).take(torch.tensor([0, 1, 3])).as_batch()
-    assert (batch.indices.tolist(), batch.bounds) == ([[1, 2], [1, 1], [1, 2]], (0, 2))
+    items = batch.lists.items()
+    assert (items.indices.tolist(), items.bounds.tolist()) == ([1, 2, 1, 1, 2], [0, 2, 3, 5])
     half = math.sqrt(0.5)
-    torch.testing.assert_close(batch.values, torch.tensor([[half, half], [1, 0], [half, half]]))
+    torch.testing.assert_close(items.values, torch.tensor([half, half, 1, half, half]))
 
 
 def test_buckets_hold_about_as_many_rows_each():
@@ -168,6 +169,6 @@ def test_any_values_get_indices_of_their_own_field_before_and_after_a_round_trip
     assert_same(Encoder.from_json(encoder.json).encode(rows).as_batch(), batch)
     assert batch.values.isfinite().all()
     assert batch.indices[:, 0].all()
-    for at, (offset, size) in enumerate(zip(encoder.offsets, encoder.sizes, strict=True)):
-        own = batch.indices[:, batch.bounds[at] : batch.bounds[at + 1]]
+    by_field = *batch.indices.T, batch.lists.items().indices
+    for own, offset, size in zip(by_field, encoder.offsets, encoder.sizes, strict=True):
         assert offset <= own.min() <= own.max() < offset + size

@@ -4,8 +4,6 @@ import json
 import os
 import shutil
 import stat
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +13,7 @@ import pandas as pd
 import pyarrow.compute as pc
 import pytest
 import torch
+from processes import run_script
 from samples import BEST, assert_same, clicks, fit, fit_table
 
 from fm_lightning import FM, DeepFM, InputError, Predictor, Table, memory
@@ -54,12 +53,8 @@ def predictor():
 @pytest.mark.usefixtures("predictor")
 def test_it_scores_after_a_fork_under_threads_and_with_nowhere_to_cache(setting):
     layer = {"NUMBA_THREADING_LAYER": setting.replace("read-only", "default")}
-    done = subprocess.run(
-        [sys.executable, "-c", SERVER, setting],
-        env=os.environ | layer | {"OMP_NUM_THREADS": "2"},
-        capture_output=True,
-        text=True,
-    )
+    Path("server.py").write_text(SERVER)
+    done = run_script("server.py", setting, **layer)
     assert done.returncode == 0, done.stderr
 
 

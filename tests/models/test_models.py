@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from pairs import interacting_table
-from samples import GRADIENT_MODELS, MODELS, assert_same, clicks, fit, trainer
+from samples import GRADIENT_MODELS, MODELS, as_matrix, assert_same, clicks, fit, trainer
 from sklearn.metrics import (
     accuracy_score,
     log_loss,
@@ -155,7 +155,9 @@ def test_rank_0_is_logistic_regression(data):
     for backend in ("auto", "torch"):
         model, _ = fit(FM, data, rank=0, backend=backend)
         (batch,) = data.test_dataloader()
-        expected = model.table.bias + (model.table.linear[batch.indices, 0] * batch.values).sum(1)
+        expected = (
+            model.table.bias + as_matrix(batch, model.encoder.size) @ model.table.linear[:, 0]
+        )
         torch.testing.assert_close(model(batch), expected)
 
 

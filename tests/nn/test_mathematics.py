@@ -6,11 +6,12 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch
+from samples import as_lists
 from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 
-from fm_lightning.batch import Batch, Ragged, Rows
+from fm_lightning.batch import Batch, Rows
 from fm_lightning.nn.interactions import CrossNetwork, WeightedPairs, pairwise
-from fm_lightning.nn.metrics import BinaryMetrics, GroupAUROC
+from fm_lightning.nn.metrics import BinaryMetrics, GroupAUROC, RunningBinaryMetrics
 from fm_lightning.nn.mlp import MLP, Masks
 from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.nn.table import EmbeddingTable, adagrad_step
@@ -72,7 +73,7 @@ def test_classic_models_are_fms_with_the_right_fields(model):
         ),
     }[model]
     row = torch.tensor([indices]), torch.tensor([values], dtype=torch.float32)
-    lookup = table(Batch(*row, (0, len(indices)), torch.zeros(1), None))
+    lookup = table(Batch(*row, None, torch.zeros(1), None))
     torch.testing.assert_close((lookup.linear + lookup.pairs)[0], theirs + more)
 
 
@@ -90,8 +91,9 @@ def test_a_lookup_is_the_fm_formula_with_values_lists_and_a_linear_only_field():
     for parameter in table.parameters():
         torch.nn.init.normal_(parameter)
     indices = torch.tensor([[1, 2, 5, 8], [0, 4, 6, 6]], dtype=torch.int32)
-    values = torch.tensor([[2.5, 1, 0.7, 0.7], [1, -3, 1, 0]])
-    lookup = table(Batch(indices, values, (0, 1, 2, 4), torch.zeros(2), None))
+    values = torch.tensor([[2.5, 1, 0.5**0.5, 0.5**0.5], [1, -3, 1, 0]])
+    lists = as_lists([[5, 8], [6]])
+    lookup = table(Batch(indices[:, :2], values[:, :2], lists, torch.zeros(2), None))
     w, v = table.linear[:, 0], table.factors
     for row, (i, x) in enumerate(zip(indices, values, strict=True)):
         linear = table.bias[0] + sum(w[i[a]] * x[a] for a in range(4))
@@ -102,10 +104,8 @@ def test_a_lookup_is_the_fm_formula_with_values_lists_and_a_linear_only_field():
 
 
 def test_the_penalty_over_an_epoch_has_the_gradient_of_the_whole_table_formula():
-    lengths = torch.randint(1, 4, (60,))
-    items = torch.randint(8, 14, (int(lengths.sum()),), dtype=torch.int32)
-    genres = Ragged(items, lengths.cumsum(0) - lengths, lengths, lengths**-0.5)
-    rows = Rows((torch.rand(60, 1) ** 2 * 8).int(), None, [genres])
+    genres = as_lists([torch.randint(8, 14, (n,)).tolist() for n in torch.randint(1, 4, (60,))])
+    rows = Rows((torch.rand(60, 1) ** 2 * 8).int(), None, genres)
     table = EmbeddingTable([8, 6], rank=2)
     torch.nn.init.normal_(table.linear)
     table.set_penalties(0.3, 0.7, rows.frequencies(14))
@@ -127,7 +127,7 @@ def test_the_optimizer_is_adagrad_on_the_table_and_adam_on_the_rest():
     theirs = torch.optim.Adagrad(copies[:3], 0.1), torch.optim.Adam(copies[3:], 0.01)
     for _ in range(4):
         indices = torch.stack([torch.randint(0, 4, (3,)), torch.randint(4, 9, (3,))], 1)
-        lookup = table(Batch(indices.int(), None, (0, 1, 2), torch.zeros(3), None))
+        lookup = table(Batch(indices.int(), None, None, torch.zeros(3), None))
         (scale * (lookup.linear + lookup.pairs) - 1).square().sum().backward()
         bias, linear, factors, their_scale = copies
         logits = bias + linear[indices].sum((1, 2)) + factors[indices].prod(1).sum(1)
@@ -165,13 +165,16 @@ def test_dropout_has_the_values_and_gradients_of_the_textbook_form():
     ids=["usual", "logits that look like probabilities", "rare clicks", "saturated"],
 )
 @pytest.mark.parametrize("weighted", [False, True])
-def test_metrics_agree_with_scikit_learn(centre, spread, weighted):
+@pytest.mark.parametrize(
+    ("kind", "tolerance"), [(BinaryMetrics, 2e-5), (RunningBinaryMetrics, 2e-3)]
+)
+def test_metrics_agree_with_scikit_learn(centre, spread, weighted, kind, tolerance):
     rng = np.random.default_rng(0)
     noise = rng.normal(size=20_000)
     labels = (noise + rng.normal(size=20_000) > (3.5 if centre < 0 else 0)).astype(np.float32)
     logits = (centre + spread * noise).astype(np.float32)
     weights = rng.exponential(size=20_000).astype(np.float32) if weighted else None
-    metrics = BinaryMetrics()
+    metrics = kind()
     for some in np.array_split(np.arange(20_000), 7):
         parts = (
             None if part is None else torch.tensor(part[some]) for part in (logits, labels, weights)
@@ -189,7 +192,7 @@ def test_metrics_agree_with_scikit_learn(centre, spread, weighted):
             "auroc": roc_auc_score(labels, logits, sample_weight=weights),
             "accuracy": accuracy_score(labels, logits > 0, sample_weight=weights),
         },
-        abs=2e-5,
+        abs=tolerance,
     )
 
 

@@ -1,35 +1,40 @@
 """What the kernels are handed. Indices are unsigned, which spares Numba a test for each."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import float32, types
-from numba.extending import overload
+from numba import float32, int64, uint64
 
-from fm_lightning.backends.numba.compiling import inner
+from fm_lightning.backends.numba.compiling import inner, lean
 
 
-class Slots(NamedTuple):
-    """A batch's indices and layout."""
+class Cells(NamedTuple):
+    """A batch's features. What it lacks is an empty array, so one compiled kernel takes all."""
 
     indices: np.ndarray
-    bounds: np.ndarray
+    values: np.ndarray
+    items: np.ndarray
+    item_values: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
     first: int
-    """The first field that has vectors."""
+    """The first field that has vectors. At rank 0 none has, and there is one chunk all the same."""
 
 
 class Weights(NamedTuple):
-    """The table's parameters."""
+    """The table's parameters. Like any array of vectors here, `factors` has a row for each chunk.
 
-    bias: np.ndarray
+    A vector is cut into chunks as wide as the kernel's SIMD type, and the last is filled with 0.
+    """
+
     linear: np.ndarray
     factors: np.ndarray
+    chunks: np.uint64
 
 
 class Adagrad(NamedTuple):
     """All that a step needs besides the weights and their gradients."""
 
-    bias_squares: np.ndarray
     linear_squares: np.ndarray
     factor_squares: np.ndarray
     inverse_frequency: np.ndarray
@@ -58,19 +63,36 @@ class ThreadScratch(NamedTuple):
     scalars: np.ndarray
 
 
+@lean
+def run_of(cells: Cells, row: int, run: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """The indices and values of a run of cells, and the first of them that has a vector.
+
+    A row's run 0 is its single-valued fields, and each of its lists is one more.
+    """
+    if run == 0:
+        return cells.indices[row], cells.values[row], uint64(cells.first)
+    start, stop = cells.starts[row, uint64(run - 1)], cells.stops[row, uint64(run - 1)]
+    paired = cells.first < cells.indices.shape[1] + run
+    return cells.items[start:stop], cells.item_values[start:stop], uint64(0 if paired else 2**31)
+
+
+@lean
+def value_at(values: np.ndarray, at: int) -> float:
+    return values[at] if len(values) else float32(1)
+
+
+@lean
+def field_of(cells: Cells, row: int, run: int, at: int) -> int:
+    """Where a cell's field is among the vectors of all rows' fields."""
+    singles = cells.indices.shape[1]
+    field = singles + run - 1 if run else int64(at)
+    return uint64(
+        int64(row) * (singles + cells.starts.shape[1] - cells.first) + field - cells.first
+    )
+
+
 @inner
-def value_at(values: Any, row: int, slot: int) -> Any:
-    """The test is made when compiling, so a batch without values pays nothing for them."""
-    return float32(1) if values is None else values[row, slot]
-
-
-def rows_of(values: Any, start: int, stop: int) -> Any:
-    return None if values is None else values[start:stop]
-
-
-@overload(rows_of, strict=False)
-def _rows_of(values: Any, start: Any, stop: Any) -> Any:
-    """Compiled as written, the result is an optional array, which a parallel loop misreads."""
-    if values == types.none:
-        return lambda values, start, stop: None
-    return lambda values, start, stop: values[start:stop]
+def rows_of(cells: Cells, start: int, stop: int) -> Cells:
+    indices, values, items, item_values, starts, stops, first = cells
+    lists = items, item_values, starts[start:stop], stops[start:stop]
+    return Cells(indices[start:stop], values[start:stop], *lists, first)

@@ -17,6 +17,8 @@ _SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).par
 
 inner = numba.njit(error_model="numpy", fastmath={"contract"})
 """For a function that only kernels call."""
+lean = numba.njit(error_model="numpy", fastmath={"contract"}, forceinline=True, _nrt=False)
+"""For one that allocates nothing. It counts no references, so its views of arrays are free."""
 
 
 def kernel(*, parallel: bool) -> Callable[[Any], Any]:

@@ -3,50 +3,52 @@
 from typing import Any
 
 import numpy as np
-from numba import float32
+from numba import float32, uint64
 
-from fm_lightning.backends.numba.arrays import Adagrad, Slots, ThreadScratch, Weights, rows_of
+from fm_lightning.backends.numba.arrays import Adagrad, Cells, ThreadScratch, Weights, rows_of
 from fm_lightning.backends.numba.compiling import kernel
-from fm_lightning.backends.numba.lookup import look_up
-from fm_lightning.backends.numba.update import update
+from fm_lightning.backends.numba.lookup import Outputs, look_up
+from fm_lightning.backends.numba.update import Gradients, step_weight, update
 
 
 @kernel(parallel=False)
 def train(
     zero: Any,
-    batch_size: int,
-    slots: Slots,
-    values: Any,
+    cells: Cells,
     labels: np.ndarray,
     weights: np.ndarray,
     logistic: bool,
+    bias: tuple[np.ndarray, np.ndarray],
     table: Weights,
     adagrad: Adagrad,
     scratch: ThreadScratch,
-    totals: np.ndarray,
+    buffers: Outputs,
     outputs: np.ndarray,
 ) -> float:
-    """Take a step on each `batch_size` rows, fill `outputs`, and return the mean penalty.
+    """Take a step on each batch of rows, fill `outputs`, and return the mean penalty.
 
     A short last batch counts for its share of a full one, as in `Batch.fullness`.
+
+    Args:
+        bias: The bias and its summed squares.
+        buffers: For the lookup of one batch, which gives the batch size.
     """
-    sums = np.empty((4, batch_size), np.float32)
-    penalty = 0.0
+    sums, totals, no_fields = buffers
+    batch_size, penalty = sums.shape[1], 0.0
     for start in range(0, len(labels), batch_size):
         stop = min(start + batch_size, len(labels))
-        some = Slots(slots.indices[start:stop], slots.bounds, slots.first)
-        their = rows_of(values, start, stop)
-        look_up(zero, len(scratch.starts), some, their, table, None, sums, totals, None)
+        some = rows_of(cells, start, stop)
+        look_up(zero, len(scratch.starts), some, table, adagrad.inverse_frequency[:0], buffers)
 
-        gradients = np.empty((3, stop - start), np.float32)
+        by_row = np.empty((3, stop - start), np.float32)
         fullness = float32((stop - start) / batch_size)
         scale = fullness / max(weights[start:stop].sum(), float32(1e-38))
         for row in range(stop - start):
-            raw = outputs[start + row] = sums[0, row] + sums[1, row]
+            raw = outputs[start + row] = bias[0][0] + sums[0, row] + sums[1, row]
             score = float32(1) / (float32(1) + np.exp(-raw)) if logistic else raw
-            gradients[2, row] = weights[start + row] * scale
-            error = score - labels[start + row]
-            gradients[0, row] = gradients[1, row] = gradients[2, row] * error
-        charged = update(zero, some, their, gradients, totals, None, table, adagrad, scratch)
-        penalty += charged * batch_size
+            by_row[2, row] = weights[start + row] * scale
+            by_row[0, row] = by_row[1, row] = by_row[2, row] * (score - labels[start + row])
+        gradients = Gradients(by_row, no_fields, totals)
+        penalty += update(zero, some, gradients, table, adagrad, scratch) * batch_size
+        step_weight(bias[0], bias[1], uint64(0), by_row[0].sum(), adagrad.rate, adagrad.epsilon)
     return penalty / len(labels)

@@ -1,93 +1,90 @@
 """The forward kernel: from a batch's indices to each row's sums, in parallel over rows."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import float32, int64, prange, uint64
 
-from fm_lightning.backends.numba.arrays import Slots, Weights, value_at
-from fm_lightning.backends.numba.compiling import inner, kernel, serial
+from fm_lightning.backends.numba.arrays import Cells, Weights, field_of, run_of, value_at
+from fm_lightning.backends.numba.compiling import kernel, lean, serial
 from fm_lightning.backends.numba.vectors import load, store, total, will_read
 
 AHEAD = 4
 """How many rows ahead the table is prefetched."""
 
 
+class Outputs(NamedTuple):
+    sums: np.ndarray
+    """(4, rows): the linear part, the pairs, and the norms of the weights and of the factors."""
+    totals: np.ndarray
+    """For each row, Σ x_i v_i."""
+    fields: np.ndarray
+    """For each row and each field that has vectors, Σ x_i v_i. If it is empty, it stays so."""
+
+
 @kernel(parallel=True)
 def look_up(
-    zero: Any,
-    threads: int,
-    slots: Slots,
-    values: Any,
-    table: Weights,
-    inverse_frequency: Any,
-    sums: np.ndarray,
-    totals: np.ndarray,
-    fields: Any,
+    zero: Any, threads: int, cells: Cells, table: Weights, charges: np.ndarray, out: Outputs
 ) -> None:
-    """Fill the last three arguments. `values`, `inverse_frequency` and `fields` may be None.
-
-    Args:
-        sums: (4, rows): the linear part, the pairs, and the penalties on weights and factors.
-        totals: (rows, rank): Σ x_i v_i.
-        fields: (rows × fields, rank): Σ x_i v_i within each field.
-    """
+    """Fill the outputs. The norms count each feature by its charge, and are 0 with no charges."""
     for thread in prange(threads):
-        start = len(slots.indices) * int64(thread) // threads
-        stop = len(slots.indices) * (int64(thread) + 1) // threads
-        _sum_rows(zero, (start, stop), slots, values, table, inverse_frequency, (sums, totals))
-        _sum_fields(zero, start, stop, slots, values, table.factors, fields)
+        start = len(cells.indices) * int64(thread) // threads
+        stop = len(cells.indices) * (int64(thread) + 1) // threads
+        _sum_rows(zero, start, stop, cells, table, out)
+        if len(charges) or len(out.fields):
+            _sum_fields(zero, start, stop, cells, table, charges, out)
 
 
 look_up_alone = serial(look_up)
 """The same without Numba's pool, which neither a forked child nor two callers may enter."""
 
 
-@inner
-def _sum_rows(
-    zero: Any, span: Any, slots: Slots, values: Any, table: Weights, inverse_frequency: Any, to: Any
-) -> None:
-    (start, stop), (sums, totals) = span, to
-    (indices, bounds, first), (bias, linear, factors) = slots, table
-    paired, width = bounds[first], bounds[-1]
+@lean
+def _sum_rows(zero: Any, start: int, stop: int, cells: Cells, table: Weights, out: Outputs) -> None:
+    (linear, factors, chunks), (sums, totals, _) = table, out
     for row in range(uint64(start), uint64(stop)):
-        later = uint64(min(int64(row) + AHEAD, stop - 1))
-        weighted = weight_penalty = charge = float32(0)
-        summed = squared = factor_penalty = zero
-        for slot in range(width):
-            index, x = indices[row, slot], value_at(values, row, slot)
-            will_read(linear, indices[later, slot], x)
-            weight = linear[index]
-            weighted += weight * x
-            if inverse_frequency is not None:
-                charge = inverse_frequency[index] * float32(x != 0)
-                weight_penalty += weight * weight * charge
-            if slot >= paired:
-                will_read(factors, indices[later, slot], zero)
-                vector = load(factors, index, zero)
-                square = vector * vector
-                summed += vector * x
-                squared += square * (x * x)
-                if inverse_frequency is not None:
-                    factor_penalty += square * charge
-        store(totals, row, summed)
-        sums[0, row] = bias[0] + weighted
-        sums[1, row] = float32(0.5) * total(summed * summed - squared)
-        sums[2, row] = weight_penalty
-        sums[3, row] = total(factor_penalty)
+        later, pairs = cells.indices[uint64(min(int64(row) + AHEAD, stop - 1))], zero
+        for chunk in range(chunks):
+            weighted, summed, squared = float32(0), zero, zero
+            for run in range(1 + cells.starts.shape[1]):
+                indices, values, first = run_of(cells, row, run)
+                coming = indices if run else later
+                for at in range(uint64(len(indices))):
+                    will_read(linear, coming[at], weighted)
+                    weighted += linear[indices[at]] * value_at(values, at)
+                    if at >= first:
+                        will_read(factors, coming[at] * chunks + chunk, zero)
+                        part = load(factors, indices[at] * chunks + chunk, zero) * value_at(
+                            values, at
+                        )
+                        summed += part
+                        squared += part * part
+            store(totals, row * chunks + chunk, summed)
+            pairs += summed * summed - squared
+        sums[0, row], sums[1, row] = weighted, float32(0.5) * total(pairs)
+        sums[2, row] = sums[3, row] = 0
 
 
-@inner
+@lean
 def _sum_fields(
-    zero: Any, start: int, stop: int, slots: Slots, values: Any, factors: np.ndarray, fields: Any
+    zero: Any, start: int, stop: int, cells: Cells, table: Weights, charges: Any, out: Outputs
 ) -> None:
-    if fields is None:
-        return
-    indices, bounds, first = slots
-    count = len(bounds) - 1 - first
-    for row in range(start, stop):
-        for field in range(count):
-            summed = zero
-            for slot in range(bounds[first + field], bounds[first + field + 1]):
-                summed += load(factors, indices[row, slot], zero) * value_at(values, row, slot)
-            store(fields, row * count + field, summed)
+    """The norms and the fields' vectors, neither of which a plain FM's step needs."""
+    (linear, factors, chunks), (sums, _, fields) = table, out
+    for row in range(uint64(start), uint64(stop)):
+        norms = zero
+        for chunk in range(chunks):
+            norm = float32(0)
+            for run in range(1 + cells.starts.shape[1]):
+                (indices, values, first), summed = run_of(cells, row, run), zero
+                for at in range(uint64(len(indices))):
+                    index, x = indices[at], value_at(values, at)
+                    charge = charges[index] if len(charges) and x else float32(0)
+                    norm += linear[index] * linear[index] * charge
+                    if at >= first:
+                        vector = load(factors, index * chunks + chunk, zero)
+                        norms += vector * vector * charge
+                        summed = summed + vector * x if run else vector * x
+                        if len(fields):
+                            store(fields, field_of(cells, row, run, at) * chunks + chunk, summed)
+        sums[2, row], sums[3, row] = norm, total(norms)

@@ -1,59 +1,57 @@
-"""The table with its lookup and update replaced by the kernels."""
+"""The table on the Numba kernels."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from fm_lightning.backends.deferred import DeferredTable, Pending
 from fm_lightning.backends.numba import fm
-from fm_lightning.backends.numba.arrays import Adagrad, Slots, ThreadScratch, Weights
+from fm_lightning.backends.numba.arrays import Adagrad, Cells, ThreadScratch, Weights
 from fm_lightning.backends.numba.compiling import match_threads, scoring_threads
-from fm_lightning.backends.numba.lookup import look_up, look_up_alone
-from fm_lightning.backends.numba.update import GAP, update
+from fm_lightning.backends.numba.lookup import Outputs, look_up, look_up_alone
+from fm_lightning.backends.numba.update import GAP, Gradients, update
 from fm_lightning.backends.numba.vectors import Zero
 from fm_lightning.batch import Batch
-from fm_lightning.nn.table import EPSILON, EmbeddingTable, Lookup
+from fm_lightning.nn.table import EPSILON
 from fm_lightning.nn.tasks import Task
 
+LANES = 16
+"""The width of a chunk, which is one cache line. All ranks share the kernels for this width."""
 
-class KernelTable(EmbeddingTable):
-    """An EmbeddingTable with the same state and results, which is fast on a CPU.
 
-    A backward pass only notes the gradients that reach the lookup's outputs. `step` takes them
-    the rest of the way and updates the table in one pass, so there is never a `.grad`. Off the
-    CPU, or in 64 bits, it works as its base class does.
-    """
+class KernelTable(DeferredTable):
+    """A table that is fast on a CPU."""
 
-    pending: tuple[tuple[Batch, np.ndarray, tuple[Tensor, ...]], ...] = ()
-    """For each lookup since the last step: its batch, its totals and its outputs' gradients."""
     _arrays: tuple[np.ndarray, ...] = ()
 
     @property
     def uses_kernels(self) -> bool:
         return self.bias.is_cpu and self.bias.dtype == torch.float32
 
-    def forward(self, batch: Batch) -> Lookup:
-        if not self.uses_kernels:
-            return super().forward(batch)
-        return Lookup(*_Lookup.apply(self.bias, self, batch))
+    @staticmethod
+    def width(rank: int) -> int:
+        return -(-rank // LANES) * LANES
 
-    def step(self, squares: Sequence[Tensor], rate: float) -> None:
-        pending, self.pending = self.pending, ()
-        if len(pending) != 1:  # The kernel takes one batch, so PyTorch adds up several.
-            for batch, _, gradients in pending:
-                with torch.enable_grad():
-                    outputs = zip(super().forward(batch), gradients, strict=True)
-                    torch.stack([(output * it).sum() for output, it in outputs]).sum().backward()
-            return super().step(squares, rate)
-        ((batch, totals, (linear, pairs, fields, penalty)),) = pending
-        by_row = np.stack([linear.numpy(), pairs.numpy(), batch.shares().numpy() * penalty.item()])
-        update(
-            self._zero(), *self._slots(batch), by_row, totals, _by_field(fields.contiguous()),
-            self._weights(), self._adagrad(squares, rate), self._scratch(batch, len(batch.labels)),
-        )  # fmt: skip
-        return None
+    def run_lookup(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        sums, totals, fields = buffers = self._new_outputs(len(batch.labels), self.with_fields)
+        charges = self.inverse_frequency.numpy()[: None if self.training else 0]
+        threads = match_threads() if self.training else scoring_threads()
+        (look_up if self.training or threads > 1 else look_up_alone)(
+            Zero(LANES), threads, self._cells(batch), self._weights(), charges, _outputs(*buffers)
+        )
+        return sums, totals, fields[..., : self.factors.shape[1]]
+
+    def run_update(self, pending: Pending, squares: Sequence[Tensor], rate: float) -> None:
+        batch, totals, linear, pairs, fields, penalties = pending
+        spare = totals.shape[1] - fields.shape[2]
+        fields = pad(fields, (0, spare)) if spare else fields.contiguous()
+        by_row = torch.stack([linear, pairs, penalties]).numpy()
+        gradients = Gradients(by_row, _by_chunk(fields), _by_chunk(totals))
+        adagrad, scratch = self._adagrad(squares, rate), self._scratch(batch, len(batch.labels))
+        update(Zero(LANES), self._cells(batch), gradients, self._weights(), adagrad, scratch)
 
     def train_fm(
         self, batch: Batch, task: Task, batch_size: int, squares: Sequence[Tensor], rate: float
@@ -61,88 +59,86 @@ class KernelTable(EmbeddingTable):
         weights = torch.ones_like(batch.labels) if batch.weights is None else batch.weights
         raw = torch.empty_like(batch.labels)
         penalty = fm.train(
-            self._zero(), batch_size, *self._slots(batch), task.targets(batch.labels).numpy(),
-            weights.numpy(), task.logistic,
+            Zero(LANES), self._cells(batch), task.targets(batch.labels).numpy(), weights.numpy(),
+            task.logistic, (self.bias.detach().numpy(), squares[0].numpy()),
             self._weights(), self._adagrad(squares, rate), self._scratch(batch, batch_size),
-            self._vectors(batch_size), raw.numpy(),
+            _outputs(*self._new_outputs(batch_size, with_fields=False)), raw.numpy(),
         )  # fmt: skip
         return raw, torch.tensor(penalty)
 
-    # Rank 0 runs as rank 1 with no field that has vectors, since LLVM has no empty vector.
+    @property
+    def _chunks(self) -> int:
+        return max(1, self.width(self.factors.shape[1]) // LANES)
 
-    def _zero(self) -> Zero:
-        return Zero(max(self.factors.shape[1], 1))
-
+    @property
     def _first(self) -> int:
         return self.linear_only if self.factors.shape[1] else len(self.sizes)
 
-    def _vectors(self, count: int) -> np.ndarray:
-        """Zero vectors from PyTorch, which aligns them to cache lines."""
-        return torch.zeros(count, max(self.factors.shape[1], 1), dtype=torch.float32).numpy()
+    def _new_outputs(self, rows: int, with_fields: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """They come from PyTorch, which aligns them to cache lines."""
+        new, width = self.bias.new_empty, self._chunks * LANES
+        fields = with_fields * (len(self.sizes) - self._first)
+        return new(4, rows), new(rows, width), new(rows, fields, width)
 
-    def _slots(self, batch: Batch) -> tuple[Slots, np.ndarray | None]:
+    def _cells(self, batch: Batch) -> Cells:
         indices = batch.indices.contiguous().numpy().view(np.uint32)
-        values = None if batch.values is None else batch.values.contiguous().numpy()
-        return Slots(indices, np.array(batch.bounds, np.uint64), self._first()), values
+        none = np.zeros((len(indices), 0), np.float32)
+        values = none if batch.values is None else batch.values.contiguous().numpy()
+        items, item_values = np.zeros(0, np.uint32), none.ravel()
+        starts = stops = np.zeros((len(indices), 0), np.int64)
+        if batch.lists:
+            items, item_values, starts, stops = (it.contiguous().numpy() for it in batch.lists[:4])
+        lists = items.view(np.uint32), item_values, starts, stops
+        return Cells(indices, values, *lists, self._first)
 
     def _weights(self) -> Weights:
-        return Weights(*_as_arrays(self.bias, self.linear, self.factors))
+        linear, factors = self.linear.detach().numpy()[:, 0], _by_chunk(_widened(self.factors))
+        return Weights(linear, factors, np.uint64(self._chunks))
 
     def _adagrad(self, squares: Sequence[Tensor], rate: float) -> Adagrad:
-        paired = sum(self.sizes[: self._first()])
+        arrays = squares[1].numpy()[:, 0], _by_chunk(_widened(squares[2]))
         settings = np.array([rate, EPSILON, self.l2_linear, self.l2_factors], np.float32)
-        arrays = *_as_arrays(*squares), self.inverse_frequency.numpy()
-        return Adagrad._make([*arrays, paired, *settings])
+        paired = sum(self.sizes[: self._first])
+        return Adagrad._make([*arrays, self.inverse_frequency.numpy(), paired, *settings])
 
     def _scratch(self, batch: Batch, rows: int) -> ThreadScratch:
         """Give each thread a run of fields with about the same work, and a buffer for it."""
-        threads = match_threads()
-        cells = min(rows, len(batch.labels)) * np.diff(batch.bounds)
+        threads, rows = match_threads(), min(rows, len(batch.labels))
+        most = np.full(len(self.sizes), rows)
+        cells = most.astype(float)
+        if batch.lists:
+            items = (batch.lists.stops - batch.lists.starts).sum(0).numpy()
+            most[-len(items) :], cells[-len(items) :] = items, items * rows / len(batch.labels)
         # About a quarter of a large field's cells are distinct, and each costs eight cells' time.
         work = cells + 8 * np.minimum(self.sizes, cells // 4)
         middles = (work.cumsum() - work / 2) / work.sum()
         fields = np.searchsorted(middles, np.arange(threads + 1) / threads)
-        buffer = np.concatenate([[0], np.minimum(self.sizes, cells).cumsum()])
+        buffer = np.concatenate([[0], np.minimum(self.sizes, most).cumsum()])
         starts = buffer[fields] + GAP * np.arange(1, threads + 2)
         places = len(self.linear) + GAP * threads
         if not self._arrays or len(self._arrays[0]) < places or len(self._arrays[1]) < starts[-1]:
             self._arrays = (
                 np.zeros(places, np.uint32),
                 np.zeros(starts[-1], np.uint32),
-                self._vectors(starts[-1]),
+                _by_chunk(self.bias.new_zeros(starts[-1], self._chunks * LANES)),
                 np.zeros((starts[-1], 4), np.float32),
             )
         return ThreadScratch(fields, starts[:-1], *self._arrays)
 
 
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, bias: Tensor, table: KernelTable, batch: Batch) -> tuple[Tensor, ...]:
-        """The bias is an argument only so that autograd calls `backward`."""
-        rows, count = len(batch.labels), len(table.sizes) - table.linear_only
-        sums, totals = np.empty((4, rows), np.float32), table._vectors(rows)
-        fields = bias.new_empty(rows, count if table.with_fields else 0, table.factors.shape[1])
-        inverse_frequency = table.inverse_frequency.numpy() if table.training else None
-        threads = match_threads() if table.training else scoring_threads()
-        (look_up if table.training or threads > 1 else look_up_alone)(
-            table._zero(), threads, *table._slots(batch), table._weights(), inverse_frequency,
-            sums, totals, _by_field(fields),
-        )  # fmt: skip
-        shares = batch.shares().numpy()
-        penalty = (shares * (table.l2_linear * sums[2] + table.l2_factors * sums[3])).sum()
-        context.saved = table, batch, totals
-        return torch.from_numpy(sums[0]), torch.from_numpy(sums[1]), fields, torch.tensor(penalty)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[None, ...]:
-        table, batch, totals = context.saved
-        table.pending += ((batch, totals, gradients),)
-        return None, None, None
+def _widened(vectors: Tensor) -> Tensor:
+    """The same memory, with zeros up to a whole chunk. The first call moves the vectors there."""
+    data = vectors.data
+    rows, width = len(data), KernelTable.width(rank := data.shape[1])
+    if rank and (data.stride() != (width, 1) or data.untyped_storage().nbytes() < 4 * rows * width):
+        with torch.inference_mode(False):  # Lightning evaluates in that mode, and then trains on.
+            vectors.data = data = pad(data, (0, width - rank)).contiguous()[:, :rank]
+    return data.as_strided((rows, width), (width, 1))
 
 
-def _as_arrays(bias: Tensor, linear: Tensor, factors: Tensor) -> tuple[np.ndarray, ...]:
-    return bias.detach().numpy(), linear.detach().numpy()[:, 0], factors.detach().numpy()
+def _by_chunk(vectors: Tensor) -> np.ndarray:
+    return vectors.numpy().reshape(-1, LANES)
 
 
-def _by_field(vectors: Tensor) -> np.ndarray | None:
-    return vectors.flatten(0, 1).numpy() if vectors.numel() else None
+def _outputs(sums: Tensor, totals: Tensor, fields: Tensor) -> Outputs:
+    return Outputs(sums.numpy(), _by_chunk(totals), _by_chunk(fields))

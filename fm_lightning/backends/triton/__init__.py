@@ -1,0 +1,1 @@
+"""The table's kernels for a CUDA GPU."""

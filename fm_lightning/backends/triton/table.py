@@ -1,0 +1,113 @@
+"""The table on the Triton kernels."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from fm_lightning.backends.deferred import DeferredTable, Pending
+from fm_lightning.backends.triton import kernels
+from fm_lightning.batch import Batch
+from fm_lightning.nn.table import EPSILON
+
+TILE = 1024
+"""About how many numbers one program handles at a time."""
+INTERPRETED = not isinstance(kernels.claim, triton.JITFunction)
+"""With TRITON_INTERPRET=1 the kernels run on a CPU, very slowly."""
+
+
+class Cells(NamedTuple):
+    """A batch as the kernels take it. With no lists, it has no `bounds` or `places`."""
+
+    indices: Tensor
+    values: Tensor | None
+    bounds: Tensor | None = None
+    places: Tensor | None = None
+
+
+class TritonTable(DeferredTable):
+    """A table that is fast on a CUDA GPU."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        rank = self.factors.shape[1]
+        self.shape = {"RANK": rank, "WIDTH": triton.next_power_of_2(max(rank, 1))}
+        self._scratch: dict[tuple[torch.device, int], tuple[Tensor, Tensor]] = {}
+        """By the number of cells. None is ever freed, since a graph may hold its address."""
+        self._owners: dict[torch.device, Tensor] = {}
+
+    @property
+    def uses_kernels(self) -> bool:
+        return (self.bias.is_cuda or INTERPRETED) and self.bias.dtype == torch.float32
+
+    def run_lookup(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        (rows, singles), (rank, width) = batch.indices.shape, self.shape.values()
+        new, fields, cells = self.bias.new_empty, len(self.sizes), _cells(batch)
+        sums, totals = new(4, rows), new(rows, width)
+        vectors = new(rows, self.with_fields * (fields - self.linear_only), rank)
+        tile = max(1, TILE // width)
+        kernels.look_up[(rows,)](
+            *cells[:3], self.linear, self.factors, self.inverse_frequency, sums, totals,
+            vectors if vectors.numel() else None, rows, singles, fields, self.linear_only,
+            **self.shape, CELLS=tile if batch.lists else min(tile, triton.next_power_of_2(fields)),
+            num_warps=2,
+        )  # fmt: skip
+        return sums, totals, vectors
+
+    def run_update(self, pending: Pending, squares: Sequence[Tensor], rate: float) -> None:
+        indices, values, _, places = _cells(pending.batch)
+        tensors = [each.contiguous() if each.numel() else None for each in pending[1:]]
+        owners, *sums = self._buffers_for(cells := len(indices))
+        block = max(1, TILE // 2 // self.shape["WIDTH"])
+        grid, first = (triton.cdiv(cells, block),), self.linear_only
+        rates = rate if isinstance(rate, Tensor) else self.bias.new_full((), rate)
+        kernels.claim[(triton.cdiv(cells, 256),)](indices, owners, cells, 256)
+        kernels.sum_gradients[grid](
+            indices, values, places, self.factors, owners, *tensors, *sums,
+            cells, len(self.sizes), first, **self.shape, CELLS=block,
+        )  # fmt: skip
+        kernels.adagrad[grid](
+            indices, self.linear, self.factors, *squares[1:], self.inverse_frequency, owners, *sums,
+            rates, cells, sum(self.sizes[:first]), EPSILON, float(self.l2_linear),
+            float(self.l2_factors), **self.shape, CELLS=block,
+        )  # fmt: skip
+
+    def _buffers_for(self, cells: int) -> tuple[Tensor, ...]:
+        """Each feature's owner, and each cell's sums. The update leaves them as it found them."""
+        new, device, size = self.bias.new_full, self.bias.device, triton.next_power_of_2(cells)
+        if device not in self._owners:
+            nobody = kernels.NO_OWNER.value
+            self._owners[device] = new((len(self.linear),), nobody, dtype=torch.int32)
+        if (device, size) not in self._scratch:
+            sums = [new((size, width), 0, dtype=torch.int64) for width in (2, self.shape["WIDTH"])]
+            self._scratch[device, size] = sums[0], sums[1]
+        return self._owners[device], *self._scratch[device, size]
+
+
+def _cells(batch: Batch) -> Cells:
+    indices = batch.indices.flatten().contiguous()
+    values = None if batch.values is None else batch.values.flatten().contiguous()
+    if batch.lists is None:
+        return Cells(indices, values)
+    (rows, singles), lists, items = (
+        batch.indices.shape,
+        batch.lists.starts.shape[1],
+        batch.lists.items(),
+    )
+    places = torch.arange(rows * (singles + lists), device=indices.device).view(rows, -1)
+    return Cells(
+        torch.cat([indices, items.indices]),
+        torch.cat(
+            [items.values.new_ones(len(indices)) if values is None else values, items.values]
+        ),
+        items.bounds + len(indices),
+        torch.cat([places[:, :singles].flatten(), places[:, singles:].flatten()[items.owners]]),
+    )
+
+
+def try_a_kernel(device: str) -> None:
+    """Raise if Triton cannot run there. It needs a C compiler, and a GPU that it supports."""
+    indices, owners = torch.zeros(2, 16, dtype=torch.int32, device=device)
+    kernels.claim[(1,)](indices, owners, 16, 256)

@@ -1,0 +1,145 @@
+"""Many steps of any model in one call, replayed as a CUDA graph.
+
+A step is dozens of small kernels, and launching them from Python takes longer than they run.
+A graph launches all at once. It freezes every Python number, so those that change between calls,
+the learning rates and the places of dropout's masks, are handed to it in tensors.
+"""
+
+import gc
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fm_lightning.batch import Batch
+from fm_lightning.errors import warn
+from fm_lightning.nn.mlp import Masks
+from fm_lightning.nn.optimizer import AdagradAdam
+from fm_lightning.training.steppers import AutogradStepper, Step, Stepper
+
+MOST_GRAPHS = 8
+
+
+@dataclass
+class Recording:
+    """The steps on batches of one shape."""
+
+    places: list[Tensor]
+    """For each of the model's Masks, where the masks that these steps use begin."""
+    graph: "torch.cuda.CUDAGraph | None" = None
+    inputs: Sequence[Tensor] = ()
+    outputs: Sequence[Tensor] = ()
+    kept: Sequence[Tensor] = ()
+    """Other tensors whose addresses the graph holds."""
+
+
+@dataclass
+class ReplayStepper(Stepper):
+    """It takes plain steps when it first meets a shape, and from then on replays them.
+
+    That first run is the warm-up which a capture needs: it compiles the kernels and makes Adam's
+    state. So no step is thrown away.
+    """
+
+    single: AutogradStepper
+    optimizer: AdagradAdam
+    batch_size: int
+    masks: Sequence[Masks] = ()
+    captures: bool = True
+    recordings: dict[Hashable, Recording] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.rates = [self.single.table.bias.new_zeros(()) for _ in self.optimizer.param_groups]
+
+    def step(self, batch: Batch) -> Step:
+        batch = batch.packed(self.batch_size)
+        for rate, group in zip(self.rates, self.optimizer.param_groups, strict=True):
+            rate.fill_(group["lr"])
+        shapes = *(each.shape for each in _tensors(batch)), batch.lists and batch.lists.room
+        recording = self.recordings.get(shapes)
+        if self.captures and recording and not recording.graph:
+            self._capture(recording, batch)
+        if self.captures and recording:
+            raw, penalty = self._replay(recording, batch)
+        else:
+            raw, penalty = self._warm_up(shapes, batch)
+        return Step(raw, batch.labels, batch.weights, penalty, batches=len(raw) / self.batch_size)
+
+    def _warm_up(self, shapes: Hashable, batch: Batch) -> Sequence[Tensor]:
+        before = [each.counter for each in self.masks]
+        outputs = self._take_steps(batch)
+        if len(self.recordings) < MOST_GRAPHS:
+            used = (each.counter - count for each, count in zip(self.masks, before, strict=True))
+            places = [batch.labels.new_zeros(count, 1, dtype=torch.int64) for count in used]
+            self.recordings[shapes] = Recording(places)
+        return outputs
+
+    def _capture(self, recording: Recording, batch: Batch) -> None:
+        """Record the steps without taking them. If that fails, all later ones are plain."""
+        inputs, graph, collects = batch.apply(torch.clone), torch.cuda.CUDAGraph(), gc.isenabled()
+        pool = next((each.graph.pool() for each in self.recordings.values() if each.graph), None)
+        for masks, places in zip(self.masks, recording.places, strict=True):
+            masks.planned = iter(places.unbind())
+        gc.disable()  # Freeing an earlier fit's graph during a capture would break it.
+        try:
+            with (
+                _on_stream_of(inputs.labels),
+                torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
+            ):
+                recording.outputs = self._take_steps(inputs)
+            recording.graph, recording.inputs = graph, _tensors(inputs)
+            recording.kept = [each.drawn for each in self.masks]
+        except RuntimeError as error:
+            warn(
+                f"The steps cannot be replayed as a CUDA graph, so they are slower: {error!s:.200}"
+            )
+            self.captures = False
+            self.optimizer.zero_grad()
+            vars(self.single.table).pop("pending", None)
+        finally:
+            if collects:
+                gc.enable()
+            for masks in self.masks:
+                masks.planned = None
+
+    def _replay(self, recording: Recording, batch: Batch) -> Sequence[Tensor]:
+        assert recording.graph
+        for fixed, new in zip(recording.inputs, _tensors(batch), strict=True):
+            fixed.copy_(new, non_blocking=True)
+        for masks, places in zip(self.masks, recording.places, strict=True):
+            planned = torch.tensor([masks.next_place() for _ in range(len(places))])
+            places.copy_(planned[:, None], non_blocking=True)
+        recording.graph.replay()
+        return [each.clone() for each in recording.outputs]  # The next replay overwrites them.
+
+    def _take_steps(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The raw outputs and the mean penalty."""
+        size, device, raws, penalties = self.batch_size, batch.labels.device.type, [], []
+        half = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        for start in range(0, len(batch.labels), size):
+            some = batch.take(slice(start, start + size))
+            # Autocast's cache would keep the first step's weights for all of the call.
+            with torch.autocast(device, *half, cache_enabled=False):
+                step = self.single.step(some._replace(fullness=len(some.labels) / size))
+            assert step.loss is not None
+            assert step.penalty is not None
+            with torch.autocast(device, enabled=False), self.optimizer.capturable(self.rates):
+                step.loss.backward()
+                self.optimizer.step()
+            self.optimizer.zero_grad()
+            raws.append(step.raw)
+            penalties.append(step.penalty * step.batches)
+        return torch.cat(raws), torch.stack(penalties).sum() * (size / len(batch.labels))
+
+
+@contextmanager
+def _on_stream_of(tensor: Tensor) -> Iterator[None]:
+    """Go back to the present stream afterwards. A capture that fails would leave its own set."""
+    with torch.cuda.stream(torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None):
+        yield
+
+
+def _tensors(batch: Batch) -> list[Tensor]:
+    return [each for each in (*batch, *(batch.lists or ())) if isinstance(each, Tensor)]

@@ -1,0 +1,85 @@
+"""A large checkpoint reaches the disk while training goes on."""
+
+import errno
+import os
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from samples import assert_same, clicks
+
+from fm_lightning import FM, Table, fit
+
+FOLDER = Path("runs/a/version_0/checkpoints")
+
+
+@pytest.fixture(autouse=True)
+def _every_checkpoint_is_large(monkeypatch):
+    monkeypatch.setattr("fm_lightning.experiment.saving.LARGE", 0)
+
+
+def run(**options):
+    model, data = FM(10, 0.02, 1e-3, 1e-3), Table(clicks(), "clicked")
+    return fit(model, data, name="a", max_epochs=2, final=False, logger=False, **options)
+
+
+def in_the_background(monkeypatch, action):
+    def fsync(descriptor):
+        if threading.current_thread() is not threading.main_thread():
+            action()
+        real(descriptor)
+
+    real = os.fsync
+    monkeypatch.setattr(os, "fsync", fsync)
+
+
+def test_until_the_disk_has_the_new_checkpoint_the_old_one_stays_and_training_goes_on(monkeypatch):
+    def look(trainer, _):
+        if trainer.current_epoch == 1:
+            seen.append([torch.load(path)["global_step"] for path in FOLDER.glob("[bl]*.ckpt")])
+            flushed.set()
+
+    seen, flushed = [], threading.Event()
+    in_the_background(monkeypatch, lambda: flushed.wait(30))
+    run(callbacks=LambdaCallback(on_train_epoch_start=look))
+    assert seen == [[0]]
+    assert [torch.load(path)["global_step"] for path in FOLDER.iterdir()] == [4, 4]
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_the_best_and_last_are_written_once_and_end_as_two_files(monkeypatch, links):
+    def save(checkpoint, file):
+        steps.append(checkpoint["global_step"] if isinstance(checkpoint, dict) else None)
+        real(checkpoint, file)
+
+    def no_link(*_):
+        raise OSError(errno.EPERM, "no hard links")
+
+    steps, real = [], torch.save
+    monkeypatch.setattr(torch, "save", save)
+    monkeypatch.setattr(os, "link", os.link if links else no_link)
+    best, last = run().best, FOLDER / "last.ckpt"
+    assert [step for step in steps if step is not None] == [0, 2, 4]
+    assert not best.samefile(last)
+    assert_same(*(torch.load(path)["state_dict"] for path in (best, last)))
+
+
+def test_a_checkpoint_holds_no_spare_columns():
+    saved = torch.load(run().best)
+    for vectors in (
+        saved["state_dict"]["table.factors"],
+        saved["optimizer_states"][0]["state"][2]["sum"],
+    ):
+        assert vectors.untyped_storage().nbytes() == len(vectors) * 10 * 4
+
+
+def test_a_disk_that_fails_meanwhile_is_an_error_and_leaves_the_earlier_checkpoint(monkeypatch):
+    def full():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    in_the_background(monkeypatch, full)
+    with pytest.raises(OSError, match=r"No space left.*best\.ckpt"):
+        run()
+    assert [torch.load(path)["global_step"] for path in FOLDER.iterdir()] == [0]
