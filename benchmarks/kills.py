@@ -25,7 +25,8 @@ GIVEN = "--model.learning_rate 0.02 --model.l2_linear 1e-4 --model.l2_factors 1e
 MODELS = {
     "FM": f"{GIVEN} --trainer.max_epochs 12 --data.batch_size 64",
     "DeepFM": f"{GIVEN} --trainer.max_epochs 4 --data.batch_size 128 --model.dropout 0.2",
-    "BayesianFM": "--model.prior 0.01 --model.sweeps 60 --model.rank 4 --model.folded_rank 8",
+    "BayesianFM": "--model.prior 0.01 --model.sweeps 60 --model.rank 4 --model.folded_rank 8 "
+    "--trainer.log_every_n_steps 2",
 }
 
 

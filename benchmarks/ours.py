@@ -4,15 +4,18 @@ Training goes through the real command line, with its TensorBoard logging and ch
 """
 
 import json
+import math
 import pickle
 import sys
 import threading
 import time
 import timeit
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
+import torch
 from lightning import Callback, Trainer
 from scipy import sparse
 
@@ -22,12 +25,13 @@ from fm_lightning.bayes.design import Design
 from fm_lightning.cli.main import main
 from fm_lightning.datasets.criteo import CATEGORIES, COLUMNS
 from fm_lightning.features.parsing import as_ids, as_numbers
+from fm_lightning.training.steppers import Step, Stepper
 
 EPOCHS = []
 
 
 class Clock(Callback):
-    """Each epoch's seconds, up to its validation."""
+    """Each epoch's seconds, up to its validation. Logging its last steps waits for any GPU."""
 
     def on_train_epoch_start(self, *_):
         EPOCHS.append(0.0)
@@ -38,6 +42,35 @@ class Clock(Callback):
             EPOCHS[-1] += time.perf_counter() - self.start
 
 
+class WithSaving(Clock):
+    """Each epoch's seconds with its saving, which follows a validation's last callback."""
+
+    def on_validation_end(self, *_):
+        self.start = time.perf_counter()
+
+    def on_train_epoch_start(self, *_):
+        WithSaving.on_fit_end(self)
+        super().on_train_epoch_start()
+
+    def on_fit_end(self, *_):
+        if EPOCHS:
+            EPOCHS[-1] += time.perf_counter() - self.start
+
+
+class Idle(Stepper):
+    """A step that does nothing, which leaves the loop around it."""
+
+    def __init__(self, _table, _task, batch_size, *_):
+        self.batch_size = batch_size
+
+    def step(self, batch):
+        raw = torch.from_numpy(
+            batch.indices.numpy()[:, 0].astype("f") / 1000
+        )  # Outputs that vary, for the metrics.
+        batches = len(raw) / self.batch_size
+        return Step(raw, batch.labels, None, torch.zeros(math.ceil(batches)), None, batches)
+
+
 class Whole(Callback):
     def on_fit_start(self, *_):
         self.start = time.perf_counter()
@@ -46,10 +79,13 @@ class Whole(Callback):
         EPOCHS.append(time.perf_counter() - self.start)
 
 
-def fit(work, *options):
+def fit(
+    work,
+    *options,
+    clock=(f"--trainer.callbacks={__name__}.Clock", "--trainer.val_check_interval=1.0"),
+):
     """After one step that loads the kernels, which is start-up, like the imports."""
     root, options = Path(work, "runs", str(time.time_ns())), ["--final=false", *options]
-    clock = ["--trainer.callbacks", f"{__name__}.Clock", "--trainer.val_check_interval", "1.0"]
     warm_up = ["--trainer.limit_train_batches", "1", "--trainer.max_epochs", "1"]
     main(["fit", "--name", "warm-up", "--trainer.default_root_dir", str(root), *options, *warm_up])
     main(["fit", "--name", "run", "--trainer.default_root_dir", str(root), *clock, *options])
@@ -61,6 +97,39 @@ def fit(work, *options):
         "val": figures["val/auroc"],
         "best": best,
     }
+
+
+def fit_and_save(work, *options):
+    """It validates, and so saves, as often as a user's run does."""
+    return fit(work, *options, clock=[f"--trainer.callbacks={__name__}.WithSaving"])
+
+
+def empty_loop(work):
+    """Rows a second of shuffling, gathering, Lightning, the metrics and TensorBoard."""
+    rng, rows = np.random.default_rng(0), 4_000_000
+    frame = pd.DataFrame({name: rng.integers(0, 1000, rows) for name in ("a_id", "b_id")})
+    data = Table(frame.assign(y=rng.integers(0, 2, rows)), "y")
+    options = {"default_root_dir": f"{work}/runs", "val_check_interval": 1.0, "max_epochs": 6}
+    with mock.patch("fm_lightning.models.descent.FusedStepper", Idle):
+        model = FM(16, 0.02, 1e-5, 1e-4)
+        fm_lightning.fit(model, data, patience=None, final=False, callbacks=Clock(), **options)
+    return [data.sizes[0] / seconds for seconds in EPOCHS[1:]]
+
+
+def lists(work):
+    """Seconds of a default fit on 100,000 lists of 3 items, and with each 1,000th 1,999 long."""
+    rng = np.random.default_rng(0)
+    short = np.array(
+        ["|".join(map(str, row)) for row in rng.integers(0, 5000, (100_000, 3))], object
+    )
+    long = short.copy()
+    long[::1000] = "|".join(map(str, range(1999)))
+    labels, seconds = rng.integers(0, 2, len(short)), []
+    for cells in (short, *[short, long] * 3):
+        data, start = Table(pd.DataFrame({"history": cells, "y": labels}), "y"), time.perf_counter()
+        fm_lightning.fit(FM(), data, default_root_dir=f"{work}/runs")
+        seconds.append(time.perf_counter() - start)
+    return list(zip(seconds[1::2], seconds[2::2], strict=True))
 
 
 def encode(path):

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+NARROW = 16
+"""Rows of up to this many numbers fit in a cache line."""
+
 
 class Items(NamedTuple):
     """The items of some lists, one list after the other. Lists are numbered row by row."""
@@ -81,6 +84,9 @@ class Batch(NamedTuple):
     """If so: the whole batch's weight, divided by their number."""
     fullness: float = 1.0
     """The share of a full step that it gets, so that a short last batch adds little noise."""
+    order: Tensor | None = None
+    """For a kernel that gathers by itself: the batch's rows, among all that `indices` and `values`
+    then hold."""
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         batch = self if torch.device(device).type == "cpu" else self.packed(len(self.labels))
@@ -126,7 +132,11 @@ def _apply(item: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _take(tensor: Tensor, rows: Tensor | slice) -> Tensor:
-    return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
+    if isinstance(rows, slice):
+        return tensor[rows]
+    if tensor.is_cpu and tensor.shape[1:].numel() <= NARROW:  # PyTorch is slow on short rows.
+        return torch.from_numpy(tensor.numpy().take(rows.numpy(), 0))
+    return tensor.index_select(0, rows)
 
 
 @dataclass(frozen=True)
@@ -149,6 +159,11 @@ class Rows:
     def take(self, rows: Tensor | slice) -> Self:
         taken = {name: _take(it, rows) for name, it in vars(self).items() if torch.is_tensor(it)}
         return replace(self, lists=self.lists and self.lists.take(rows), **taken)
+
+    def lend(self, rows: Tensor) -> Batch:
+        """A batch of those rows whose indices and values are left for a kernel to gather."""
+        rest = replace(self, indices=self.indices[:, :0], values=None).take(rows).as_batch()
+        return rest._replace(indices=self.indices, values=self.values, order=rows)
 
     def as_batch(self) -> Batch:
         labels = torch.zeros(len(self)) if self.labels is None else self.labels
@@ -191,6 +206,8 @@ class Cursor:
     """How many rows of this epoch are done."""
     steps_per_call: int = 1
     """How many batches the model wants to be handed at once."""
+    gathers: bool = False
+    """Whether it can take a batch with an `order`."""
 
     def advance(self, batch_size: int, last: bool) -> None:
         """Move past one call of `training_step`, which may be the epoch's last."""

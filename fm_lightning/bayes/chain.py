@@ -7,7 +7,9 @@ import numpy as np
 from scipy import sparse
 from scipy.special import ndtri
 
-from fm_lightning.backends.numba.gibbs import Priors, RowState, add_block, draw_block
+from fm_lightning.backends.numba.gibbs import Priors, RowState, draw_block
+from fm_lightning.backends.numba.moments import add_block
+from fm_lightning.backends.numba.vectors import LANES, Zero, aligned
 from fm_lightning.bayes.design import Design
 from fm_lightning.bayes.probit import probit_errors
 
@@ -53,8 +55,7 @@ class Chain:
         """Ids can separate a handful of clicks, and their weights' variance would then run away."""
         self.known: np.ndarray | float = 0.0
         """What an earlier model adds to each row's prediction."""
-        self._totals = np.empty((1 + rank, len(targets)), np.float32)
-        self._outside = np.empty(len(targets), np.float32)
+        self._totals = aligned(rank // LANES + 1, len(targets), LANES)
         self._unheld = np.ones(shape[1], bool)
         for block in design.blocks:
             self._unheld[block.columns] = False
@@ -65,32 +66,34 @@ class Chain:
         if not self.sweeps:
             self.bias, self.parameters = 0.0, self.parameters * np.float32(CORRECTION)
 
-    def begin_sweep(self) -> tuple[Sample, Callable[[bool], None]]:
+    def begin_sweep(self, threads: int) -> tuple[Sample, Callable[[int], None]]:
         """The present state, whose sums a sweep needs anyway, and the call that draws the next.
 
-        That call is most of the work. It takes whether to use several threads.
+        That call is most of the work. It takes a number of threads too.
         """
         design, parameters = self.design, self.parameters
         self.sweeps += 1
         generator = np.random.default_rng([self.seed, self.sweeps])
         table = _added_up(design.expansion, design.squared, parameters.T)
         entities = _added_up(*design.members, table)
-        sums = [each.T.copy() for each in np.split(entities, design.block_starts)]
-        blocks = list(zip(design.blocks, design.values, sums, strict=True))
-        for at, block in enumerate(blocks):
-            add_block(*block, self._totals, at == 0)
-        predictions = self._totals[0] + np.float32(self.bias) + self.known
+        sums = list(map(in_chunks, np.split(entities, design.block_starts)))
+        predictions = np.empty(len(self.targets), np.float32)
+        for at, block in enumerate(design.blocks):
+            add_block(Zero(LANES), threads, block, sums[at], (predictions, self._totals), at == 0)
+        predictions += np.float32(self.bias) + self.known
         sample = Sample(*self._centred(table), predictions)
 
         errors, precision = self._draw_errors(generator, predictions)
-        rows = RowState(self._totals, errors, design.weights, self._outside)
+        rows = RowState(self._totals, errors, design.weights)
         means, precisions = self._draw_priors(generator)
         normals = generator.standard_normal(parameters.shape, np.float32)
         priors = Priors(precision, means, precisions, normals, OVERSHOOT)
 
-        def draw(threaded: bool) -> None:
-            for block in blocks:
-                draw_block(threaded, *block, rows, parameters, priors)
+        def draw(threads: int) -> None:
+            for block, (_, own) in zip(design.blocks, sums, strict=True):
+                draw_block(
+                    threads, block, own, rows, parameters, priors, block is design.blocks[-1]
+                )
             parameters[:, self._unheld] = means[:, self._unheld]
 
         return sample, draw
@@ -132,6 +135,16 @@ class Chain:
         vectors = table[:, 1:] - own
         linear = table[:, 0] + np.einsum("fk,fk->f", vectors, all_fields - own)
         return self.bias + float(all_fields @ all_fields - (means**2).sum()) / 2, linear, vectors
+
+
+def in_chunks(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of (count, 1 + rank): column 0, and the others as (chunks, count, LANES) with 0 for it."""
+    chunks = aligned(-(-sums.shape[1] // LANES), len(sums), LANES)
+    chunks[-1] = 0
+    for at, chunk in enumerate(chunks):
+        chunk[:, : sums.shape[1] - at * LANES] = sums[:, at * LANES : (at + 1) * LANES]
+    chunks[0, :, 0] = 0
+    return sums[:, 0].copy(), chunks
 
 
 def _added_up(

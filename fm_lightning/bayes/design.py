@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+import torch
 from scipy import sparse
 
-from fm_lightning.backends.numba.gibbs import Block
+from fm_lightning.backends.numba.moments import Block
 from fm_lightning.batch import Rows
 
-SHORTEST_STRETCH = 25_000
 Pairs = Sequence[tuple[int, int]]
 
 
@@ -73,8 +74,6 @@ class Design:
         """(all blocks' entities, table rows): what makes up each entity, and that squared."""
         self.block_starts = np.cumsum([each.features.shape[0] for each in merged])[:-1]
         """Where the entities of each block after the first begin."""
-        self.values = [each.values for each in merged]
-        """For each block, None; or the values of a plain number, which is a block by itself."""
 
     def _block(self, each: Relation) -> Block:
         matrix = (each.features @ self.expansion).tocsc()
@@ -83,20 +82,16 @@ class Design:
         weights = np.bincount(each.entities, self.weights).astype(np.float32)
         entities, columns = each.entities.astype(np.uint32), columns.astype(np.uint32)
         starts, holders = matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32)
-        amounts, stretches = matrix.data.astype(np.float32), _stretches(len(entities), len(weights))
-        return Block(entities, weights, columns, starts, holders, amounts, stretches)
-
-
-def _stretches(rows: int, entities: int) -> np.ndarray:
-    """Each stretch has sums of its own for all entities, so it must have many more rows."""
-    count = next((n for n in (8, 4, 2) if rows >= n * max(SHORTEST_STRETCH, 4 * entities)), 1)
-    return np.linspace(0, rows, count + 1).astype(np.uint64)
+        values = np.zeros(0, np.float32) if each.values is None else each.values
+        rows = torch.from_numpy(each.entities).argsort(stable=True).numpy().astype(np.uint32)
+        bounds, amounts = np.append(0, np.bincount(entities).cumsum()), matrix.data.astype("f")
+        return Block(entities, values, rows, bounds, weights, columns, starts, holders, amounts)
 
 
 def _fields(some_rows: Sequence[Rows], features: int) -> Iterator[Relation]:
     for slot in range(some_rows[0].indices.shape[1]):
         indices = np.concatenate([rows.indices[:, slot] for rows in some_rows])
-        distinct, entities = np.unique(indices, return_inverse=True)
+        entities, distinct = pd.factorize(indices, sort=True)
         ones = np.ones(len(distinct)), distinct, np.arange(len(distinct) + 1)
         values = [rows.values[:, slot] for rows in some_rows if rows.values is not None]
         scaled = np.concatenate(values) if any((each != 1).any() for each in values) else None
@@ -144,7 +139,7 @@ def _merged(fields: list[Relation], columns: np.ndarray) -> list[Relation]:
         for at in dict.fromkeys(plain[:3] + plain[-1:]):
             block, width = blocks[at], field.features.shape[0]
             keys = block.entities * width + field.entities
-            pairs, entities = np.unique(keys, return_inverse=True)
+            entities, pairs = pd.factorize(keys, sort=True)
             left, right = np.divmod(pairs, width)
             together = work(block)[left].sum() + work(field)[right].sum()
             if together < work(block).sum() + work(field).sum() + len(entities):

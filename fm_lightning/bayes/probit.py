@@ -18,11 +18,11 @@ def probit_errors(
     bits no longer can, a draw is the bound itself.
     """
     signs = torch.from_numpy(1 - 2 * labels)
-    bounds = signs * torch.from_numpy(predictions) / ROOT_TWO
+    bounds = (signs * torch.from_numpy(predictions)).div_(ROOT_TWO)
     uniform = torch.from_numpy(generator.random(len(labels), np.float32))
-    levels = 1 - (1 - uniform) * bounds.erfc()
-    draws = levels.clamp(-BELOW_ONE, BELOW_ONE).erfinv().maximum(bounds)
+    levels = uniform.sub_(1).mul_(bounds.erfc()).add_(1)
+    draws = levels.clamp_(-BELOW_ONE, BELOW_ONE).erfinv_().clamp_(min=bounds)
     if (weights != 1).any():  # As the mean of that many draws would be.
         means = 1 / (math.sqrt(math.pi) * torch.special.erfcx(bounds))
         draws = means + (draws - means) * torch.from_numpy(np.where(weights, weights, 1)).rsqrt()
-    return (ROOT_TWO * signs * draws).numpy()
+    return draws.mul_(signs).mul_(ROOT_TWO).numpy()

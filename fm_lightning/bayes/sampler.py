@@ -49,9 +49,9 @@ class Sampler:
         """Draw a sample, and return its raw outputs. `forget` drops all samples before it."""
         if forget:
             self.posterior.clear()
-        threaded = match_threads() > 1 and len(self.chains) == 1
-        samples, draws = zip(*(chain.begin_sweep() for chain in self.chains), strict=True)
-        in_parallel(lambda draw: draw(threaded), draws)
+        threads = match_threads()
+        samples, draws = zip(*(chain.begin_sweep(threads) for chain in self.chains), strict=True)
+        in_parallel(lambda draw: draw(threads if len(draws) == 1 else 1), draws)
         self.posterior.add(samples)
         return torch.from_numpy(samples[0].predictions) * self.unit
 

@@ -7,18 +7,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fm_lightning.batch import Batch, Cursor, Rows
+from fm_lightning.batch import NARROW, Batch, Cursor, Rows
 from fm_lightning.threads import one_ahead
 
 BLOCK = 2**10
 WINDOW = 2**20
+SMALL = 2**17
+"""Up to this many rows are shuffled one by one. For more, that takes as long as the steps do."""
 EVALUATION_BATCH = 8192
 ROWS_PER_CALL = 2**16
-"""The most that a model asks for at once, to take many steps in one call."""
+"""The most that a model usually asks for at once, to take many steps in one call."""
+NARROW_ROWS, NARROW_CELLS = 2**18, 2**21
+"""A long log with few fields gets calls of up to this size, which outweigh Lightning's work."""
 
 
-def steps_in_a_call(batch_size: int, most: int = ROWS_PER_CALL) -> int:
-    return max(1, min(ROWS_PER_CALL // batch_size, most))
+def steps_in_a_call(
+    batch_size: int, interval: int = ROWS_PER_CALL, rows: int = 0, fields: int = 1
+) -> int:
+    """Those of one logging interval at most or, for a long and narrow log, of several."""
+    steps = max(1, min(ROWS_PER_CALL // batch_size, interval))
+    room = min(NARROW_ROWS, NARROW_CELLS // fields, rows // 4) if rows > NARROW_ROWS else 0
+    return steps * max(1, room // (steps * batch_size))
 
 
 def in_order(rows: Rows, size: int = EVALUATION_BATCH) -> Iterable[Batch]:
@@ -55,21 +64,34 @@ class Loader:
         # A generator, so that the cursor is read at the first batch: Lightning calls `iter`
         # before the epoch begins.
         batches = self._batches(replace(self.cursor) if self.cursor else None)
-        yield from batches if self.device == "cpu" else one_ahead(map(self._pinned, batches))
+        if self.device != "cpu":
+            batches = one_ahead(map(self._pinned, batches))
+        elif self._narrow and self.cursor and self.stride > ROWS_PER_CALL:
+            batches = one_ahead(batches)  # Steps on so few fields leave a core idle.
+        yield from batches
+
+    @property
+    def _narrow(self) -> bool:
+        return self.rows.indices.shape[1] <= NARROW
 
     def _pinned(self, batch: Batch) -> Batch:
         with torch.cuda.device(self.device):  # A new thread would take the first GPU.
             return batch.packed(self.size).apply(Tensor.pin_memory)
 
     def _batches(self, cursor: Cursor | None) -> Iterator[Batch]:
-        start, ready = cursor.row if cursor else 0, np.zeros(0, np.int32)
-        windows = one_ahead(self._windows(cursor)) if cursor else None
+        start, ready = cursor.row if cursor else 0, np.zeros(0, int)
+        windows = self._windows(cursor) if cursor else None
         while start < len(self.rows):
             size = min(self.stride - start % self.stride, len(self.rows) - start)
             while windows and len(ready) < size:
-                ready = np.concatenate([ready, next(windows)])
-            rows = torch.from_numpy(ready[:size]) if windows else slice(start, start + size)
-            batch = self.rows.take(rows).as_batch()._replace(fullness=size / self.stride)
+                ready = np.concatenate([ready, next(windows)]) if len(ready) else next(windows)
+            if cursor is None:
+                batch = self.rows.take(slice(start, start + size)).as_batch()
+            elif cursor.gathers and not self._narrow:
+                batch = self.rows.lend(torch.from_numpy(ready[:size]))
+            else:
+                batch = self.rows.take(torch.from_numpy(ready[:size])).as_batch()
+            batch = batch._replace(fullness=size / self.stride)
             yield batch.shard(*self.shard) if self.shard[1] > 1 else batch
             ready, start = ready[size:], start + size
 
@@ -78,24 +100,47 @@ class Loader:
         key, skip = [cursor.seed, cursor.epoch], cursor.row
         blocks = np.random.default_rng(key).permutation(np.arange(0, len(self.rows), BLOCK))
         for number, some in enumerate(np.array_split(blocks, -(-len(self.rows) // WINDOW)), 1):
-            rows = (np.sort(some)[:, None] + np.arange(BLOCK)).ravel()
-            rows = rows[: rows.searchsorted(len(self.rows))]
-            if skip < len(rows):
-                np.random.default_rng([*key, number]).shuffle(rows)
-            yield rows[skip:]
-            skip = max(0, skip - len(rows))
+            size = np.minimum(BLOCK, len(self.rows) - some).sum()
+            if skip < size:
+                yield from _after(skip, self._mixed(some, np.random.default_rng([*key, number])))
+            skip = max(0, skip - size)
+
+    def _mixed(self, blocks: np.ndarray, generator: np.random.Generator) -> Iterator[np.ndarray]:
+        """The rows of the blocks that start there, in rounds that take one row from each block.
+
+        Within a round, each block has its own random offset from the round's random place.
+        """
+        if len(self.rows) <= SMALL:
+            yield generator.permutation(len(self.rows))
+            return
+        offsets = generator.integers(BLOCK, size=len(blocks))
+        for places in generator.permutation(BLOCK).reshape(-1, min(BLOCK, 64)):
+            rows = places[:, None] + offsets
+            rows &= BLOCK - 1
+            rows += blocks
+            whole = blocks.max() + BLOCK <= len(self.rows)
+            yield rows.ravel() if whole else rows[rows < len(self.rows)]
+
+
+def _after(skip: int, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    for piece in pieces:
+        yield piece[skip:]
+        skip = max(0, skip - len(piece))
 
 
 @dataclass
 class Sweeps:
-    """A sampler's loader. Each sweep takes all rows, so it yields only the sweeps' numbers."""
+    """A sampler's loader. Each sweep takes all rows, so it yields only how many to make."""
 
     count: int
     batch_size: int
     cursor: Cursor
 
     def __len__(self) -> int:
-        return self.count
+        return -(-self.count // self.cursor.steps_per_call)
 
     def __iter__(self) -> Iterator[int]:
-        yield from range(self.cursor.row // self.batch_size, self.count)
+        done, most = self.cursor.row // self.batch_size, self.cursor.steps_per_call
+        while done < self.count:
+            yield (sweeps := min(most - done % most, self.count - done))
+            done += sweeps

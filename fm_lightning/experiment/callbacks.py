@@ -14,11 +14,10 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, LambdaCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from fm_lightning.data.loader import steps_in_a_call
 from fm_lightning.experiment.runs import Run
 from fm_lightning.experiment.saving import InPassing
 from fm_lightning.training.checkpoint import read_checkpoint
-from fm_lightning.training.lightning_compat import validate_next
+from fm_lightning.training.lightning_compat import ANY_NUMBER, validate_next
 
 
 class SaveLast(Checkpoint):
@@ -121,14 +120,14 @@ class Patience(EarlyStopping):
 @dataclass(eq=False)
 class ValidateWithinEpoch(Callback):
     times: int
-    counts_steps = False
+    most_steps = ANY_NUMBER
 
     def on_train_batch_end(self, trainer: Any, model: Any, *_: Any) -> None:
         # Only where the longest call would end, so that any steps per call give one result.
-        size = model.data.batch_size
-        stride = size * steps_in_a_call(size, trainer.log_every_n_steps)
-        period = stride * math.ceil(model.rows_in_epoch / self.times / stride)
-        validate_next(trainer, model.cursor.row % period == 0 and not model.sweeps_per_epoch)
+        if not model.sweeps_per_epoch:
+            stride = model.data.batch_size * model.longest_call
+            period = stride * math.ceil(model.rows_in_epoch / self.times / stride)
+            validate_next(trainer, model.cursor.row % period == 0)
 
 
 class Interrupted(KeyboardInterrupt):

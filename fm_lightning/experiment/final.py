@@ -47,8 +47,9 @@ class Schedule(Callback):
     settling: float
     share: float
     """The first fit's rows divided by these. Penalties are scaled by it, to keep their prior."""
+    most_steps: int
+    """Those of one call, between which the rates change."""
     rates: list[float] = field(default_factory=list)
-    counts_steps = False  # It lets a kernel take many steps in one call.
 
     def on_train_start(self, trainer: Trainer, model: Any) -> None:
         model.table.l2_linear *= self.share
@@ -91,9 +92,7 @@ def fit_final(
     settling = max(done / 3, 0 if best.sweeps_per_epoch else min(SETTLING_STEPS / steps, 4))
     epochs = 2 * done / 3 + settling
     report.say(f"\nTraining the final weights on all {rows:,} rows, to epoch {epochs:.3g}.")
-    # This option also caps the steps in one call, and the rates are to change about 30 times.
-    options["log_every_n_steps"] = min(50, 1 + int(epochs * steps / 30))
-    schedule = Schedule(epochs, settling, data.sizes[TRAIN] / rows)
+    schedule = Schedule(epochs, settling, data.sizes[TRAIN] / rows, 1 + int(epochs * steps / 30))
     with isolate_rng(False), stopping_on_signals(run) as signals, warnings.catch_warnings():
         warnings.simplefilter("ignore", InputWarning)  # The first fit has given them.
         seed_everything(best.cursor.seed, verbose=False)  # The same if the run was resumed.

@@ -14,7 +14,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from fm_lightning.errors import DivergedError
 from fm_lightning.files import replacing
 
-LARGE = 2**22
+LARGE = 2**20
 """From this many bytes on, waiting for the disk takes longer than writing does."""
 
 

@@ -89,15 +89,15 @@ class Model(Network):
                 with torch.device("cpu"):  # So that a seed gives the same weights on any device.
                     start.build_weights(self)
                     seed = trainer.strategy.broadcast(int(torch.randint(2**31, ())))
-                self.cursor = Cursor(seed, trainer.current_epoch, 0, self.steps_per_call())
+                self.cursor = Cursor(seed, trainer.current_epoch, 0, *self.calls())
                 self._built = True
         elif self.trained:
             self.meet(data)
         self._feed()
 
-    def steps_per_call(self) -> int:
-        """How many batches one call of `training_step` gets."""
-        return 1
+    @abstractmethod
+    def calls(self) -> tuple[int, bool]:
+        """How many steps one call of `training_step` takes, and whether it gathers its rows."""
 
     def _feed(self) -> None:
         validates = self.trainer.state.fn != "fit" or not self.trains_on_validation
@@ -159,10 +159,11 @@ class Model(Network):
         steps = steps if self.cursor.steps_per_call > 1 else calls
         # The intervals are as near to `log_every_n_steps` as divides an epoch evenly.
         logs = max(1, steps // max(1, trainer.log_every_n_steps))  # type: ignore[attr-defined]
-        due = (batch_idx + 1) * logs // calls > batch_idx * logs // calls
-        due |= trainer.should_stop or trainer.global_step == trainer.max_steps
-        if self.stepper and due:
-            self.metric_logger.log_training(self)
+        points = (batch_idx + 1) * logs // calls - batch_idx * logs // calls
+        if self.stepper and (
+            points or trainer.should_stop or trainer.global_step == trainer.max_steps
+        ):
+            self.metric_logger.log_training(self, max(1, points), self.data.batch_size)
             self.stepper.update_table()
 
     def on_fit_end(self) -> None:

@@ -7,16 +7,20 @@ import torch
 from torch import Tensor
 
 from fm_lightning.bayes.sampler import Sampler
+from fm_lightning.data.splits import TRAIN
 from fm_lightning.errors import require, require_whole, warn
 from fm_lightning.models.base import Model, Space
 from fm_lightning.nn.table import Lookup
 from fm_lightning.training.checkpoint import damage_reported
+from fm_lightning.training.lightning_compat import most_steps
 from fm_lightning.training.network import MOST_RANK
 from fm_lightning.training.sampling import choose_prior, make_design
 from fm_lightning.training.start import Start
 from fm_lightning.training.steppers import GibbsStepper, Stepper
 
 BURN_IN = 15
+ROWS_PER_CALL = 2_000_000
+"""Sweeps over this many rows take about a fifth of a second, for which Ctrl-C then waits."""
 
 
 class BayesianFM(Model):
@@ -65,6 +69,14 @@ class BayesianFM(Model):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """It never has a gradient, but Lightning counts steps by an optimizer's."""
         return torch.optim.SGD([self.table.bias])
+
+    def calls(self) -> tuple[int, bool]:
+        """As many sweeps as divide both an epoch and the whole run."""
+        trainer: Any = self.trainer
+        most = min(trainer.log_every_n_steps, ROWS_PER_CALL // self.data.sizes[TRAIN])
+        most = min(most, most_steps(trainer, self.sweeps_per_epoch))
+        whole = math.gcd(self.sweeps, self.sweeps_per_epoch)
+        return max(count for count in range(1, max(1, most) + 1) if whole % count == 0), False
 
     def make_stepper(self, start: Start, state: dict[str, Any]) -> Stepper:
         if self.prior is None and "prior" not in self.chosen:

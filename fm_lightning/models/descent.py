@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from fm_lightning.backends import BackendName
 from fm_lightning.data.loader import steps_in_a_call
+from fm_lightning.data.splits import TRAIN
 from fm_lightning.errors import InputError, require
 from fm_lightning.models.base import Model, Space
 from fm_lightning.nn.mlp import Masks
@@ -59,10 +60,19 @@ class GradientModel(Model):
         ours = type(self).__module__.startswith("fm_lightning.")
         return ours and self.trainer.world_size == 1 and self.backend.name == "triton"
 
-    def steps_per_call(self) -> int:
-        if (self._fuses_steps or self._replays_steps) and not compat.counts_steps(self.trainer):
-            return steps_in_a_call(self.data.batch_size, self.trainer.log_every_n_steps)  # type: ignore[attr-defined]
-        return 1
+    @property
+    def longest_call(self) -> int:
+        """The most steps in one call, with any backend or callbacks."""
+        trainer: Any = self.trainer
+        shape = self.data.sizes[TRAIN], len(self.encoder.fields)
+        return steps_in_a_call(self.data.batch_size, trainer.log_every_n_steps, *shape)
+
+    def calls(self) -> tuple[int, bool]:
+        if not (self._fuses_steps or self._replays_steps):
+            return 1, False
+        steps = -(-self.rows_in_epoch // self.data.batch_size)
+        most = min(self.longest_call, compat.most_steps(self.trainer, steps))
+        return most, most > 1 and self._fuses_steps
 
     def configure_optimizers(self) -> AdagradAdam:
         """The rates are set when training starts, once they have been chosen."""

@@ -1,6 +1,8 @@
 """What is measured, as torchmetrics Metrics that take row weights."""
 
+import math
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,34 +32,37 @@ class BinaryMetrics(Metric):
         self.add_state("loss", torch.zeros((), dtype=torch.float64), "sum")
 
     def update(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
-        logits, labels = logits.float(), labels.float()
-        weights = torch.ones_like(labels) if weights is None else weights.float()
+        logits, labels, half = logits.float(), labels.float(), self.bins // 2
+        weights = None if weights is None else weights.float()
         losses = binary_cross_entropy_with_logits(logits, labels, weights, reduction="none")
-        self.loss += losses.sum(dtype=torch.float64)
+        self.loss.add_(losses.sum(dtype=torch.float64))
         # A bin holds its upper edge, so the lower half is the logits up to and including 0.
-        steps = (logits / (4 + logits.abs()) * (self.bins // 2)).nan_to_num_().ceil_()
-        places = (steps + (self.bins // 2 - 1)).clamp(0, self.bins - 1) + labels * self.bins
-        self.histogram.view(-1).scatter_add_(0, places.long(), weights.double())
+        steps = (logits / logits.abs().add_(4)).mul_(half).nan_to_num_().ceil_()
+        places = steps.clamp_(1 - half, half).add_(half - 1).add_(labels, alpha=self.bins).long()
+        amounts = self.loss.new_ones(1).expand(len(places)) if weights is None else weights.double()
+        self.histogram.view(-1).scatter_add_(0, places, amounts)
 
-    def compute(self) -> dict[str, Tensor]:
-        """The metrics that the rows define, and the `histogram` that they come from."""
-        negatives, positives = self.histogram
-        by_class = self.histogram.sum(1)
-        total, beaten = by_class.sum(), negatives.cumsum(0) - negatives / 2
-        if not total:
+    def compute(self) -> dict[str, Any]:
+        """The metrics that the rows define and, with both classes, their `histogram`."""
+        negatives, positives = histogram = self.histogram
+        ends = histogram.view(2, 2, -1).sum(2).tolist()
+        (true_negatives, _), (_, true_positives), (others, clicks) = *ends, map(sum, ends)
+        if not (total := others + clicks):
             return {}
-        right = negatives[: self.bins // 2].sum() + positives[self.bins // 2 :].sum()
-        metrics = {"bce": self.loss / total, "accuracy": right / total}
-        if not by_class.all():
-            return metrics
-        return metrics | {
-            "auroc": positives @ beaten / by_class.prod(),
-            "normalized_entropy": self.loss / total / torch.special.entr(by_class / total).sum(),
-            "calibration": (negatives + positives)
-            @ bin_scores(self.bins, total.device)
-            / by_class[1],
-            "histogram": self.histogram.clone(),
+        loss = self.loss.item() / total
+        metrics: dict[str, Any] = {
+            "bce": loss,
+            "accuracy": (true_negatives + true_positives) / total,
         }
+        if others and clicks:
+            beaten = negatives.cumsum(0).sub_(negatives, alpha=0.5)
+            scores = bin_scores(self.bins, histogram.device)
+            entropy = -sum(each / total * math.log(each / total) for each in (others, clicks))
+            metrics["auroc"] = positives.dot(beaten).item() / (others * clicks)
+            metrics["normalized_entropy"] = loss / entropy
+            metrics["calibration"] = (histogram @ scores).sum().item() / clicks
+            metrics["histogram"] = histogram.clone()
+        return metrics
 
 
 class RunningBinaryMetrics(BinaryMetrics):

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from fm_lightning.nn.table import EmbeddingTable
 
+NAMES_PRECISION = torch.__version__ >= "2.9"
+
 
 class AdagradAdam(torch.optim.Adam):
     """Adagrad on the rows of the table that a batch touched, and Adam on dense layers."""
@@ -50,9 +52,8 @@ class AdagradAdam(torch.optim.Adam):
 def _with_tf32(wanted: bool) -> Iterator[None]:
     """Meanwhile let a GPU multiply matrices in TF32, unless the caller has chosen a precision."""
     matmul = torch.backends.cuda.matmul
-    recent = torch.__version__ >= "2.9"
     name, unset, fast = (
-        ("fp32_precision", "none", "tf32") if recent else ("allow_tf32", False, True)
+        ("fp32_precision", "none", "tf32") if NAMES_PRECISION else ("allow_tf32", False, True)
     )
     if switched := wanted and getattr(matmul, name) == unset:
         setattr(matmul, name, fast)

@@ -165,7 +165,7 @@ class EmbeddingTable(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Take a plain FM's step on each `batch_size` rows, on the Numba backend.
 
-        Return the raw outputs and the mean penalty.
+        Return the raw outputs, and each step's penalty times its batch's fullness.
         """
         raise NotImplementedError
 

@@ -54,7 +54,7 @@ class Task(ABC):
         return self
 
     def output(self, raw: Tensor) -> Tensor:
-        return self.offset + self.scale * (raw if self.logistic else raw.double())
+        return self.offset + (raw if self.logistic else self.scale * raw.double())
 
     def score(self, output: Tensor) -> Tensor:
         return output.double().sigmoid() if self.logistic else output.double()

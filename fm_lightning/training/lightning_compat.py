@@ -21,6 +21,7 @@ FALSE_ALARMS = (
     ".*WeightAveraging doesn't support sharding",
 )
 """Warnings of trouble that is ruled out here, or that no user can act on."""
+ANY_NUMBER = 2**31
 UNSUITED = {
     callbacks.LearningRateFinder: "Adagrad's steps depend on all earlier ones, so a range test "
     "says nothing. Leave `model.learning_rate` unset to have it chosen, or use `tune`.",
@@ -77,8 +78,16 @@ def device_and_steps(trainer: Trainer) -> tuple[str, bool]:
     return str(trainer.strategy.root_device), single and trainer.precision != "64-true"
 
 
-def counts_steps(trainer: Trainer) -> bool:
-    """Whether a setting or a callback would notice several batches passing as one."""
+def most_steps(trainer: Trainer, steps_in_epoch: int) -> int:
+    """How many steps may pass as one before a setting or a callback would notice."""
+    if _counts_steps(trainer):
+        return 1
+    share = getattr(trainer, "val_check_interval", None) or 1
+    limits = [getattr(each, "most_steps", ANY_NUMBER) for each in trainer.callbacks]  # type: ignore[attr-defined]
+    return max(1, min([int(share * steps_in_epoch) if share < 1 else ANY_NUMBER, *limits]))
+
+
+def _counts_steps(trainer: Trainer) -> bool:
     # With a time between validations, the Trainer has no such attribute.
     limited = trainer.limit_train_batches, getattr(trainer, "val_check_interval", None)
     if trainer.max_steps != -1 or any(isinstance(each, int) for each in limited):
@@ -95,7 +104,7 @@ def _watches_steps(callback: Callback) -> bool:
         return any(name in vars(callback) for name in names)
     hooked = any(getattr(type(callback), name) is not getattr(Callback, name) for name in names)
     blind = callbacks.ProgressBar, callbacks.Timer, callbacks.Checkpoint
-    return hooked and not isinstance(callback, blind) and getattr(callback, "counts_steps", True)
+    return hooked and not isinstance(callback, blind) and not hasattr(callback, "most_steps")
 
 
 def add_steps(trainer: Trainer, steps: int) -> None:

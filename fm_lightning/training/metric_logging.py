@@ -1,6 +1,8 @@
 """Gathering a model's metrics, and logging them against the number of optimizer steps."""
 
 import math
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from fm_lightning.batch import Batch, Rows
 from fm_lightning.errors import DivergedError, InputError, warn
 from fm_lightning.nn.metrics import GroupAUROC
 from fm_lightning.nn.tasks import Task
+from fm_lightning.threads import on_one_thread
 from fm_lightning.training.lightning_compat import log_at_global_step
 from fm_lightning.training.plots import draw_plots
 from fm_lightning.training.steppers import Step
@@ -37,22 +40,36 @@ class MetricLogger(nn.Module):
         """Only note the step, since a metric's update costs as much. `alone` drops earlier ones."""
         self._steps = [*([] if alone else self._steps), step._replace(loss=None)]
 
-    def log_training(self, model: LightningModule) -> None:
-        """Log the means since the last time. Clicks are on the log's own, down-sampled, scale."""
-        steps, self._steps = self._steps, []
-        raw, labels, weights, *_ = zip(*steps, strict=True)
-        outputs = self.task.as_logged().output(torch.cat(raw))
-        joined = None if weights[0] is None else torch.cat(weights)
-        self.trained.update(outputs, torch.cat(labels), joined)
+    def log_training(self, model: LightningModule, points: int, batch_size: int) -> None:
+        """Log the means since the last time, as one point of each curve or as several."""
+        whole, self._steps = _joined(self._steps), []
+        steps = math.ceil(whole.batches)
+        if (points := min(points, steps)) == 1:
+            return self._log_point(model, whole, model.global_step)
+        with on_one_thread():  # After so long a call, the loader's thread is at work.
+            for start, stop in pairwise(steps * point // points for point in range(points + 1)):
+                some = _part(whole, start, stop, batch_size)
+                self._log_point(model, some, model.global_step - steps + stop)
+
+    def _log_point(self, model: LightningModule, some: Step, step: int) -> None:
+        """Clicks are on the log's own, down-sampled, scale."""
+        self.trained.update(self.task.as_logged().output(some.raw), some.labels, some.weights)
         metrics, _ = _finish(self.trained)
         if not metrics:
             return
         metrics["loss"] = self.task.loss_from(metrics)
-        if penalties := [it.penalty * it.batches for it in steps if it.penalty is not None]:
-            penalty = torch.stack(penalties).sum() / sum(each.batches for each in steps)
-            metrics["l2"] = model.trainer.strategy.reduce(penalty, reduce_op="mean").item()
+        if some.penalties is not None:
+            penalty = model.trainer.strategy.reduce(some.penalties.sum(), reduce_op="mean")
+            metrics["l2"] = penalty.item() / some.batches
             metrics["loss"] += metrics["l2"]
-        _log(model, "train", metrics)
+        named = _checked("train", metrics, step)
+        # `log_dict` takes as long as many steps, and would pass on only some steps' metrics.
+        model.trainer.callback_metrics.update(
+            zip(named, torch.tensor([*named.values()]), strict=True)
+        )
+        log_at_global_step(model.trainer)
+        for logger in model.loggers:
+            logger.log_metrics(named, step)
 
     def add_held_out(self, outputs: Tensor, batch: Batch, in_full: bool) -> None:
         """With `in_full`, also evaluate the constant and any groups."""
@@ -75,7 +92,8 @@ class MetricLogger(nn.Module):
                 warn(f"No group's {name} rows have both classes.")
             else:
                 metrics["group_auroc"] = auroc
-        _log(model, stage, metrics)
+        log_at_global_step(trainer)
+        model.log_dict(_checked(stage, metrics, model.global_step), batch_size=1)
         if self.task.logistic and "auroc" not in metrics:
             warn(f"The {name} rows are all of one class: there is no AUROC.")
         if self.guessed.update_called:
@@ -99,23 +117,33 @@ class MetricLogger(nn.Module):
             warn(f"The {name} rows have only {fewest} {what}, so their metrics are mostly chance.")
 
 
+def _joined(steps: list[Step]) -> Step:
+    if len(steps) == 1:
+        return steps[0]
+    *tensors, _, batches = zip(*steps, strict=True)
+    joined = (None if each[0] is None else torch.cat(each) for each in tensors)
+    return Step._make([*joined, None, sum(batches)])
+
+
+def _part(whole: Step, start: int, stop: int, batch_size: int) -> Step:
+    """What the steps from `start` up to `stop` did."""
+    rows = slice(start * batch_size, stop * batch_size)
+    cuts = zip(whole[:4], (rows, rows, rows, slice(start, stop)), strict=True)
+    tensors: list[Any] = [each if each is None else each[cut] for each, cut in cuts]
+    return Step._make([*tensors, None, len(tensors[0]) / batch_size])
+
+
 def _finish(metric: Metric, keep_all: bool = False) -> tuple[dict[str, float], Tensor | None]:
     computed = metric.compute()
     metric.reset()
     histogram = computed.pop("histogram", None)
-    return {k: v.item() for k, v in computed.items() if keep_all or k not in TEST_ONLY}, histogram
+    return {k: float(v) for k, v in computed.items() if keep_all or k not in TEST_ONLY}, histogram
 
 
-def _log(model: LightningModule, stage: str, metrics: dict[str, float]) -> None:
+def _checked(stage: str, metrics: dict[str, float], step: int) -> dict[str, float]:
+    """The metrics under their full names, unless training has diverged."""
     unpenalized = metrics.get("loss", 0) - metrics.get("l2", 0)
     if not all(map(math.isfinite, metrics.values())) or unpenalized > DIVERGED:
-        where = f"in the {stage} loss, at step {model.global_step}"
+        where = f"in the {stage} loss, at step {step}"
         raise DivergedError(f"Training diverged {where}. Lower `model.learning_rate`.")
-    named = {f"{stage}/{name}": value for name, value in metrics.items()}
-    log_at_global_step(model.trainer)
-    if stage != "train":
-        return model.log_dict(named, batch_size=1)
-    # `log_dict` takes as long as many steps, and would pass on only some steps' metrics.
-    model.trainer.callback_metrics.update(zip(named, torch.tensor([*named.values()]), strict=True))
-    for logger in model.loggers:
-        logger.log_metrics(named, model.global_step)
+    return {f"{stage}/{name}": value for name, value in metrics.items()}

@@ -62,10 +62,10 @@ class ReplayStepper(Stepper):
         if self.captures and recording and not recording.graph:
             self._capture(recording, batch)
         if self.captures and recording:
-            raw, penalty = self._replay(recording, batch)
+            raw, penalties = self._replay(recording, batch)
         else:
-            raw, penalty = self._warm_up(shapes, batch)
-        return Step(raw, batch.labels, batch.weights, penalty, batches=len(raw) / self.batch_size)
+            raw, penalties = self._warm_up(shapes, batch)
+        return Step(raw, batch.labels, batch.weights, penalties, batches=len(raw) / self.batch_size)
 
     def _warm_up(self, shapes: Hashable, batch: Batch) -> Sequence[Tensor]:
         before = [each.counter for each in self.masks]
@@ -115,7 +115,7 @@ class ReplayStepper(Stepper):
         return [each.clone() for each in recording.outputs]  # The next replay overwrites them.
 
     def _take_steps(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The raw outputs and the mean penalty."""
+        """The raw outputs and the steps' penalties."""
         size, device, raws, penalties = self.batch_size, batch.labels.device.type, [], []
         half = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         for start in range(0, len(batch.labels), size):
@@ -124,14 +124,14 @@ class ReplayStepper(Stepper):
             with torch.autocast(device, *half, cache_enabled=False):
                 step = self.single.step(some._replace(fullness=len(some.labels) / size))
             assert step.loss is not None
-            assert step.penalty is not None
+            assert step.penalties is not None
             with torch.autocast(device, enabled=False), self.optimizer.capturable(self.rates):
                 step.loss.backward()
                 self.optimizer.step()
             self.optimizer.zero_grad()
             raws.append(step.raw)
-            penalties.append(step.penalty * step.batches)
-        return torch.cat(raws), torch.stack(penalties).sum() * (size / len(batch.labels))
+            penalties.append(step.penalties)
+        return torch.cat(raws), torch.cat(penalties)
 
 
 @contextmanager

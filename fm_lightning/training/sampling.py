@@ -82,8 +82,7 @@ def _trial(start: Start, train: Rows, fold: Rows | None, prior: float) -> float:
     sweeps = min(150, max(50, 10**6 // len(train)))  # Fewer rows take longer to show their pairs.
     table = EmbeddingTable(sizes, TRIAL_RANKS[1], generator=torch.Generator()).eval()
     stepper = GibbsStepper(table, sampler, sweeps, burn_in=sweeps * 3 // 10)
-    while not stepper.finished:
-        stepper.step()
+    stepper.step(sweeps)
     stepper.update_table()
     loss = len(val) * mean_loss(table, task, val)
     return loss + len(fold) * mean_loss(table, task.as_logged(), fold) if fold else loss

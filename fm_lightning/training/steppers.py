@@ -19,7 +19,8 @@ class Step(NamedTuple):
     raw: Tensor
     labels: Tensor
     weights: Tensor | None
-    penalty: Tensor | None = None
+    penalties: Tensor | None = None
+    """For each step, its penalty times its batch's fullness."""
     loss: Tensor | None = None
     """Lightning calls `backward` on it, and then steps the optimizer."""
     batches: float = 1
@@ -53,8 +54,8 @@ class AutogradStepper(Stepper):
         lookup = self.table(batch)
         raw = lookup.linear + self.interact(lookup)
         loss = (self.task.loss(raw, batch) + lookup.penalty) * batch.fullness
-        penalty = lookup.penalty.detach()
-        return Step(raw.detach(), batch.labels, batch.weights, penalty, loss, batch.fullness)
+        penalties = lookup.penalty.detach()[None] * batch.fullness
+        return Step(raw.detach(), batch.labels, batch.weights, penalties, loss, batch.fullness)
 
 
 @dataclass
@@ -70,9 +71,11 @@ class FusedStepper(Stepper):
     """Whether callbacks are to get each step's loss, which takes time to compute."""
 
     def step(self, batch: Batch) -> Step:
-        raw, penalty = self.table.train_fm(batch, self.task, self.batch_size, *self.adagrad())
-        loss = (self.task.loss(raw, batch) + penalty).requires_grad_() if self.gives_loss else None
-        return Step(raw, batch.labels, batch.weights, penalty, loss, len(raw) / self.batch_size)
+        raw, penalties = self.table.train_fm(batch, self.task, self.batch_size, *self.adagrad())
+        loss, batches = None, len(raw) / self.batch_size
+        if self.gives_loss:
+            loss = (self.task.loss(raw, batch) + penalties.sum() / batches).requires_grad_()
+        return Step(raw, batch.labels, batch.weights, penalties, loss, batches)
 
 
 @dataclass
@@ -88,9 +91,11 @@ class GibbsStepper(Stepper):
     def finished(self) -> bool:  # type: ignore[override]
         return self.sampler.sweeps >= self.sweeps
 
-    def step(self, batch: object = None) -> Step:
-        raw = self.sampler.sweep(forget=self.sampler.sweeps == self.burn_in)
-        return Step(raw, *self.sampler.labels_and_weights)
+    def step(self, batch: Any) -> Step:
+        """The batch is the number of sweeps to make. The outputs are those of the last."""
+        for _ in range(batch):
+            raw = self.sampler.sweep(forget=self.sampler.sweeps == self.burn_in)
+        return Step(raw, *self.sampler.labels_and_weights, batches=batch)
 
     def update_table(self) -> None:
         self.sampler.fold_into(self.table)

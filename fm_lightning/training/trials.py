@@ -71,7 +71,9 @@ class Trials:
         return split_into_folds(self.start.encoded.splits[TRAIN])
 
     def _epoch(self, rows: Rows, number: int) -> Iterator[Batch]:
-        cursor = Cursor(0, number, steps_per_call=steps_in_a_call(self.batch_size))
+        cursor = Cursor(
+            0, number, 0, steps_in_a_call(self.batch_size), self.backend.name == "numba"
+        )
         loader = Loader(rows, self.batch_size, cursor, device=self.backend.device)
         return islice(loader, MOST_TRIAL_ROWS // loader.stride + 1)
 

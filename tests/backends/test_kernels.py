@@ -74,13 +74,13 @@ def step_through(table, optimizer, rows):
         lookup = table(batch)
         deep = lookup.fields.sin().sum(2).cumsum(1).sum(1)  # Each field counts differently.
         logits.append(lookup.linear + lookup.pairs + deep / 4)
-        penalties.append(lookup.penalty.expand(len(some)))
+        penalties.append(lookup.penalty * len(some) / BATCH)
         loss = binary_cross_entropy_with_logits(
             logits[-1], batch.labels, batch.shares(), reduction="sum"
         )
         ((loss + lookup.penalty) * len(some) / BATCH).backward()
         optimizer.step()
-    return torch.cat(logits).detach(), torch.cat(penalties).mean().detach()
+    return torch.cat(logits).detach(), torch.stack(penalties).detach()
 
 
 def state(table, optimizer):
@@ -109,12 +109,15 @@ def test_lookup_and_update_match_pytorch(twin, rank, rich, with_fields):
 @pytest.mark.parametrize(
     ("rank", "rich"), [(16, False), (16, True), (0, True), (10, True), (40, False)]
 )
-def test_many_fm_steps_in_one_call_match_pytorch(rank, rich):
-    rows = make_rows(rich)
+@pytest.mark.parametrize("gathers", [False, True])
+def test_many_fm_steps_in_one_call_match_pytorch(rank, rich, gathers):
+    stored, order = make_rows(rich), torch.randperm(COUNT)
+    rows = stored.take(order)
     pair = make_table(EmbeddingTable, rows, rank, linear_only=int(rich))
     expected = step_through(*pair, rows), state(*pair)
     table, optimizer = make_table(KernelTable, rows, rank, linear_only=int(rich))
-    outputs = table.train_fm(rows.as_batch(), Binary(), BATCH, *optimizer.adagrad())
+    batch = stored.lend(order) if gathers else rows.as_batch()
+    outputs = table.train_fm(batch, Binary(), BATCH, *optimizer.adagrad())
     torch.testing.assert_close((outputs, state(table, optimizer)), expected, rtol=1e-4, atol=2e-5)
 
 
@@ -154,7 +157,8 @@ def test_wide_layers_match_pytorch(shape, monkeypatch):
     )
 
 
-def test_the_weights_do_not_depend_on_the_number_of_threads():
+def test_the_weights_do_not_depend_on_the_number_of_threads(monkeypatch):
+    monkeypatch.setattr("fm_lightning.backends.numba.table.CELLS_PER_THREAD", 1)
     rows, results, usual = make_rows(rich=True, count=2000), [], torch.get_num_threads()
     try:
         for threads in (1, 2):

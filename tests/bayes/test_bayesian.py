@@ -13,8 +13,8 @@ from sklearn.metrics import roc_auc_score
 from fm_lightning import BayesianFM, InputError, MovieLens, Predictor, Table
 from fm_lightning.backends.numba import gibbs
 from fm_lightning.backends.numba.compiling import match_threads
-from fm_lightning.bayes import design as designing
-from fm_lightning.bayes.chain import Chain
+from fm_lightning.backends.numba.moments import TILE
+from fm_lightning.bayes.chain import Chain, in_chunks
 from fm_lightning.bayes.design import Design
 from fm_lightning.bayes.posterior import Posterior
 from fm_lightning.bayes.probit import probit_errors
@@ -22,9 +22,8 @@ from fm_lightning.nn.table import EmbeddingTable
 
 
 @pytest.fixture
-def problem(monkeypatch):
+def problem():
     """Rows with every kind of field, weights and two histories, and their dense design matrix."""
-    monkeypatch.setattr(designing, "SHORTEST_STRETCH", 30)
     frame = clicks(300).assign(w=[1, 2, 0.5] * 100, age=lambda f: f.user_id % 3)
     data = Table(frame, "clicked", fields=EVERY_KIND | {"item": "categorical"}, weight="w")
     encoder, rows = data.encoder, data.encoded(data.encoder).splits[0]
@@ -39,21 +38,22 @@ def formula(x, parameters):
     return x @ weights + np.einsum("ri,ij,rj->r", x, np.triu(factors.T @ factors, 1), x)
 
 
-def test_a_sweep_draws_each_parameter_from_its_conditional_written_out(problem):
+@pytest.mark.parametrize("rank", [2, 17])
+def test_a_sweep_draws_each_parameter_from_its_conditional_written_out(problem, rank):
     design, _, x = problem
     assert len(design.blocks) < len(design.sizes)
     rng = np.random.default_rng(0)
-    ours, means, normals = rng.normal(0, 0.3, (3, 3, x.shape[1])).astype(np.float32)
+    ours, means, normals = rng.normal(0, 0.3, (3, 1 + rank, x.shape[1])).astype(np.float32)
     precisions, y, w = rng.uniform(1, 3, ours.shape), design.labels, design.weights
     theirs, errors = ours.astype(float), (formula(x, ours) - y).astype(np.float32)
     dimensions = np.vstack([formula(x, ours), ours[1:] @ x.T]).astype(np.float32)
-    rows = gibbs.RowState(dimensions, errors, w, np.empty_like(errors))
+    rows = gibbs.RowState(in_chunks(dimensions.T)[1], errors, w)
     priors = gibbs.Priors(2.0, means.astype(float), precisions, normals, 0.0)
     entities = np.split(design.members[0].toarray(), design.block_starts)
-    for block, values, members in zip(design.blocks, design.values, entities, strict=True):
-        sums = (members @ (design.expansion @ ours.T)).T.copy()
-        gibbs.draw_block(True, block, values, sums, rows, ours, priors)
-        for k in range(3):
+    for block, members in zip(design.blocks, entities, strict=True):
+        _, own = in_chunks(members @ (design.expansion @ ours.T))
+        gibbs.draw_block(2, block, own, rows, ours, priors)
+        for k in range(1 + rank):
             for j in block.columns:
                 slope = x[:, j] * (x @ theirs[k] - x[:, j] * theirs[k, j]) if k else x[:, j]
                 fast = (
@@ -76,10 +76,10 @@ def test_the_folded_fm_is_the_mean_of_the_samples_with_histories_inside_their_id
     )
     for _ in range(4):
         expected.append(chain.bias + formula(x, chain.parameters))
-        sample, draw = chain.begin_sweep()
+        sample, draw = chain.begin_sweep(1)
         np.testing.assert_allclose(sample.predictions, expected[-1], atol=1e-4)
         posterior.add([sample])
-        draw(True)
+        draw(1)
     table = EmbeddingTable(design.sizes, 8).eval()
     with torch.no_grad():
         table.bias[0], table.linear[:, 0], table.factors[:] = posterior.fold(False, [], 1.0)
@@ -96,14 +96,14 @@ def test_latent_draws_follow_the_truncated_normal(prediction):
 
 def test_a_chain_is_the_same_on_one_thread_and_on_several(problem):
     design = problem[0]
-    assert {len(block.stretches) - 1 for block in design.blocks} >= {1, 4}
+    assert max(np.diff(block.bounds).max() for block in design.blocks) > TILE
     chains = {each: Chain(design, design.labels, True, 3, 1.0, 0) for each in (False, True)}
     usual = torch.get_num_threads()
     try:
         for threaded, chain in 3 * list(chains.items()):
             torch.set_num_threads(1 + threaded)
             assert match_threads() == numba.get_num_threads() == 1 + threaded
-            chain.begin_sweep()[1](threaded)
+            chain.begin_sweep(1 + threaded)[1](1 + threaded)
     finally:
         torch.set_num_threads(usual)
     np.testing.assert_array_equal(chains[False].parameters, chains[True].parameters)

@@ -180,7 +180,7 @@ def test_metrics_agree_with_scikit_learn(centre, spread, weighted, kind, toleran
             None if part is None else torch.tensor(part[some]) for part in (logits, labels, weights)
         )
         metrics.update(*parts)
-    figures = {k: v.item() for k, v in metrics.compute().items() if k != "histogram"}
+    figures = {k: v for k, v in metrics.compute().items() if k != "histogram"}
     rate = np.average(labels, weights=weights)
     scores = 1 / (1 + np.exp(-logits.astype(float)))
     assert figures == pytest.approx(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import float32, int64, uint64
 
-from fm_lightning.backends.numba.compiling import inner, lean
+from fm_lightning.backends.numba.compiling import lean
 
 
 class Cells(NamedTuple):
@@ -89,10 +89,3 @@ def field_of(cells: Cells, row: int, run: int, at: int) -> int:
     return uint64(
         int64(row) * (singles + cells.starts.shape[1] - cells.first) + field - cells.first
     )
-
-
-@inner
-def rows_of(cells: Cells, start: int, stop: int) -> Cells:
-    indices, values, items, item_values, starts, stops, first = cells
-    lists = items, item_values, starts[start:stop], stops[start:stop]
-    return Cells(indices[start:stop], values[start:stop], *lists, first)

@@ -1,6 +1,7 @@
 """How the kernels are compiled, cached and threaded."""
 
 import contextlib
+import math
 import threading
 import zlib
 from collections.abc import Callable
@@ -41,14 +42,14 @@ def serial(parallel: Any) -> Any:
     return kernel(parallel=False)(function)
 
 
-def match_threads() -> int:
-    """Have Numba use as many threads as PyTorch does, and return that number."""
+def match_threads(useful: float = math.inf) -> int:
+    """Have Numba use as many threads as PyTorch does, if they are useful. Return that number."""
     wanted = torch.get_num_threads()
-    threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
+    threads = int(min(wanted, useful, numba.config.NUMBA_NUM_THREADS))
     numba.set_num_threads(threads)
     if torch.get_num_threads() != wanted:  # Starting Numba resets the OpenMP pool they share.
         torch.set_num_threads(wanted)
-    return int(threads)
+    return threads
 
 
 def scoring_threads() -> int:

@@ -13,13 +13,13 @@ from fm_lightning.backends.numba.arrays import Adagrad, Cells, ThreadScratch, We
 from fm_lightning.backends.numba.compiling import match_threads, scoring_threads
 from fm_lightning.backends.numba.lookup import Outputs, look_up, look_up_alone
 from fm_lightning.backends.numba.update import GAP, Gradients, update
-from fm_lightning.backends.numba.vectors import Zero
+from fm_lightning.backends.numba.vectors import LANES, Zero
 from fm_lightning.batch import Batch
 from fm_lightning.nn.table import EPSILON
 from fm_lightning.nn.tasks import Task
 
-LANES = 16
-"""The width of a chunk, which is one cache line. All ranks share the kernels for this width."""
+CELLS_PER_THREAD = 8192
+"""With fewer in a step, handing data between cores costs more than another thread gains."""
 
 
 class KernelTable(DeferredTable):
@@ -56,15 +56,19 @@ class KernelTable(DeferredTable):
     def train_fm(
         self, batch: Batch, task: Task, batch_size: int, squares: Sequence[Tensor], rate: float
     ) -> tuple[Tensor, Tensor]:
-        weights = torch.ones_like(batch.labels) if batch.weights is None else batch.weights
-        raw = torch.empty_like(batch.labels)
-        penalty = fm.train(
-            Zero(LANES), self._cells(batch), task.targets(batch.labels).numpy(), weights.numpy(),
-            task.logistic, (self.bias.detach().numpy(), squares[0].numpy()),
+        weights = (
+            np.ones(len(batch.labels), "f") if batch.weights is None else batch.weights.numpy()
+        )
+        raw, steps = torch.empty_like(batch.labels), -(-len(weights) // batch_size)
+        order = np.zeros(0, np.int64) if batch.order is None else batch.order.numpy()
+        fm.train(
+            Zero(LANES), self._cells(batch), order, task.targets(batch.labels).numpy(),
+            weights, task.logistic, (self.bias.detach().numpy(), squares[0].numpy()),
             self._weights(), self._adagrad(squares, rate), self._scratch(batch, batch_size),
-            _outputs(*self._new_outputs(batch_size, with_fields=False)), raw.numpy(),
+            _outputs(*self._new_outputs(batch_size, with_fields=False)),
+            raw.numpy(), (penalties := raw.new_empty(steps)).numpy(),
         )  # fmt: skip
-        return raw, torch.tensor(penalty)
+        return raw, penalties
 
     @property
     def _chunks(self) -> int:
@@ -103,12 +107,13 @@ class KernelTable(DeferredTable):
 
     def _scratch(self, batch: Batch, rows: int) -> ThreadScratch:
         """Give each thread a run of fields with about the same work, and a buffer for it."""
-        threads, rows = match_threads(), min(rows, len(batch.labels))
+        rows = min(rows, len(batch.labels))
         most = np.full(len(self.sizes), rows)
         cells = most.astype(float)
         if batch.lists:
             items = (batch.lists.stops - batch.lists.starts).sum(0).numpy()
             most[-len(items) :], cells[-len(items) :] = items, items * rows / len(batch.labels)
+        threads = match_threads(1 + cells.sum() * self._chunks / CELLS_PER_THREAD)
         # About a quarter of a large field's cells are distinct, and each costs eight cells' time.
         work = cells + 8 * np.minimum(self.sizes, cells // 4)
         middles = (work.cumsum() - work / 2) / work.sum()

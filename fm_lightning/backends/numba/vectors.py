@@ -1,8 +1,8 @@
-"""A Numba type for one row of the table, held in SIMD registers.
+"""A Numba type for a short run of numbers, held in SIMD registers.
 
 Numba leaves a short loop over a row scalar, or pays for its set-up on every row. An LLVM
-vector of the row's length avoids both, and LLVM lowers it to whatever the CPU has. The length
-is part of the type, so the kernels are compiled, and cached, once for each rank.
+vector of a set length avoids both, and LLVM lowers it to whatever the CPU has. The length
+is part of the type, so kernels go through a row in chunks, and are compiled once for all ranks.
 
 Vectors take np.sqrt, and + - * / with each other and with scalars. Nothing here checks bounds.
 """
@@ -11,6 +11,7 @@ import operator
 from typing import Any
 
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -18,6 +19,8 @@ from numba.extending import NativeValue, intrinsic, models, overload, register_m
 
 INT, FLOAT = ir.IntType(32), ir.FloatType()
 CACHE_LINE = 64
+LANES = 16
+"""Vectors of any rank are cut into chunks of this many numbers, which fill a cache line."""
 
 
 class Vector(types.Type):
@@ -39,6 +42,11 @@ class Zero:
 
     def __init__(self, length: int) -> None:
         self._numba_type_ = Vector(length)
+
+
+def aligned(*shape: int) -> np.ndarray:
+    """An empty array from PyTorch, which starts it on a cache line."""
+    return torch.empty(shape, dtype=torch.float32).numpy()
 
 
 @unbox(Vector)
