@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
@@ -24,13 +24,19 @@ def in_parallel(work: Callable[..., T], *arguments: Iterable[Any], rows: int = F
 
 
 def one_ahead(items: Iterable[T]) -> Iterator[T]:
-    """The same items, each made on another thread while the one before it is in use."""
-    iterator = iter(items)
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, iterator, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, iterator, None)
-            yield item
+    """The same items, each made on another thread while the one before it is in use.
+
+    The first is begun at once.
+    """
+
+    def made(coming: Future[T | None]) -> Iterator[T]:
+        with pool:
+            while (item := coming.result()) is not None:
+                coming = pool.submit(next, iterator, None)
+                yield item
+
+    iterator, pool = iter(items), ThreadPoolExecutor(1)
+    return made(pool.submit(next, iterator, None))
 
 
 @contextmanager

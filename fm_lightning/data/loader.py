@@ -17,16 +17,16 @@ SMALL = 2**17
 EVALUATION_BATCH = 8192
 ROWS_PER_CALL = 2**16
 """The most that a model usually asks for at once, to take many steps in one call."""
-NARROW_ROWS, NARROW_CELLS = 2**18, 2**21
-"""A long log with few fields gets calls of up to this size, which outweigh Lightning's work."""
+LONG_CALL, LONG_CALL_CELLS = 2**18, 2**23
+"""A long log gets calls of up to this size, which outweigh Lightning's work."""
 
 
 def steps_in_a_call(
     batch_size: int, interval: int = ROWS_PER_CALL, rows: int = 0, fields: int = 1
 ) -> int:
-    """Those of one logging interval at most or, for a long and narrow log, of several."""
+    """Those of one logging interval at most or, for a long log, of several."""
     steps = max(1, min(ROWS_PER_CALL // batch_size, interval))
-    room = min(NARROW_ROWS, NARROW_CELLS // fields, rows // 4) if rows > NARROW_ROWS else 0
+    room = min(LONG_CALL, LONG_CALL_CELLS // fields, rows // 4) if rows > LONG_CALL else 0
     return steps * max(1, room // (steps * batch_size))
 
 

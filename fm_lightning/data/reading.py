@@ -180,7 +180,8 @@ def join(blocks: Sequence[Records]) -> Records:
 
 def as_scalars(cells: pa.Array) -> pa.Array:
     """Convert cells to text, numbers or times, the only types that fields read."""
-    kind = cells.type
+    if (kind := cells.type) == pa.string():
+        return cells
     if pa.types.is_dictionary(kind):
         return as_scalars(cells.dictionary.take(cells.indices))
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):

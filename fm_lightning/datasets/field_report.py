@@ -74,8 +74,6 @@ def _missing(field: Field, sample: Records) -> float:
 
 def warn_of_leaks(encoder: Encoder, sample: Records, labels: np.ndarray) -> None:
     """Take each feature's click rate from half the rows, and see how well it ranks the others."""
-    from sklearn.metrics import roc_auc_score
-
     # All clicks of a log that has few, and as many rows without.
     shuffled = np.random.default_rng(0).permutation(len(labels))
     classes = [shuffled[labels[shuffled] == each][: MOST_ROWS // 2] for each in (False, True)]
@@ -84,15 +82,22 @@ def warn_of_leaks(encoder: Encoder, sample: Records, labels: np.ndarray) -> None
     rows = np.concatenate(classes)
     batch, labels = encoder.encode(sample.take(rows)).as_batch(), labels[rows]
     first_items = [batch.lists.indices[batch.lists.starts]] if batch.lists else []
-    indices = torch.cat([batch.indices, *first_items], 1)
+    indices = torch.cat([batch.indices, *first_items], 1).T.contiguous().numpy()
     for slot, (name, field) in enumerate(encoder.fields.items()):
-        _, features = np.unique(indices[:, slot], return_inverse=True)
+        _, features = np.unique(indices[slot], return_inverse=True)
         seen = np.bincount(features[::2], minlength=features.max() + 1)
         clicks = np.bincount(features[::2], labels[::2], len(seen))
         scores = ((clicks + labels.mean()) / (seen + 1))[features]
         if field.kind == "number" and batch.values is not None:
             scores = batch.values[:, slot].numpy()
-        auroc = 0.5 + abs(roc_auc_score(labels[1::2], scores[1::2]) - 0.5)
+        auroc = 0.5 + abs(_auroc(labels[1::2], scores[1::2]) - 0.5)
         if auroc > SUSPICIOUS_AUROC:
             remedy = "If it is not known before the click, leave it out with `data.ignore`."
             warn(f"{name!r} alone gives the label away (AUROC {auroc:.3f}). {remedy}")
+
+
+def _auroc(labels: np.ndarray, scores: np.ndarray) -> float:
+    """scikit-learn's checks of its input would take seconds on a wide table."""
+    _, ties = np.unique(scores, return_inverse=True)
+    clicks, others = np.bincount(ties, labels), np.bincount(ties, labels == 0)
+    return float(clicks @ (others.cumsum() - others / 2) / (clicks.sum() * others.sum()))

@@ -15,8 +15,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 from fm_lightning.batch import Rows
 from fm_lightning.data.module import DataModule
+from fm_lightning.data.splits import TRAIN
 from fm_lightning.experiment.runs import Run
-from fm_lightning.features.records import Records
 from fm_lightning.inference.explaining import Explainer
 from fm_lightning.models.base import Model
 from fm_lightning.nn.tasks import TASKS
@@ -60,27 +60,32 @@ class RunLogger(TensorBoardLogger):
         self.experiment.file_writer.add_summary(Summary(value=values), step)
 
     def show_model(self, model: Model, data: DataModule, step: int) -> None:
-        _draw_pairs(self.experiment, model, data.sample.select(model.encoder.columns, ""), step)
+        _draw_pairs(self.experiment, model, data.encoded(model.encoder).splits[TRAIN], step)
         _project_vectors(self.experiment, model)
         self.finalize("success")
 
 
-def _draw_pairs(writer: Any, model: Model, sample: Records, step: int) -> None:
+def _draw_pairs(writer: Any, model: Model, train: Rows, step: int) -> None:
     from matplotlib.figure import Figure
 
-    some = sample.take(np.arange(0, len(sample), len(sample) // EXPLAINED_ROWS + 1))
-    rows, fields = model.encoder.encode(some), model.encoder.fields
+    rows = train.take(torch.arange(0, len(train), len(train) // EXPLAINED_ROWS + 1))
+    fields = model.encoder.fields
     names = [name for name in _spreads(Explainer(model, ()), rows) if name in fields][:MOST_FIELDS]
     spreads = _spreads(Explainer(model, names), rows)
     grid = np.array([[spreads.get(f"{a} × {b}", np.nan) for a in names] for b in names])
     if np.isnan(grid).all():
         return
-    side = 3.5 + 0.12 * len(names)
-    figure = Figure((side + 1, side), dpi=110, layout="constrained")
-    axes = figure.add_subplot()
-    image = axes.imshow(np.fmax(grid, grid.T), vmin=0)
-    figure.colorbar(image, label="standard deviation of the pair's term")
     labels = [name[:24].replace("$", r"\$") for name in names]
+    # In inches. A layout engine would draw the figure twice to find the margin.
+    side, margin = 2.5 + 0.12 * len(names), 0.3 + 0.075 * max(map(len, labels))
+    width, height = margin + side + 1.3, margin + side + 0.3
+    figure = Figure((width, height), dpi=110)
+    axes, bar = (
+        figure.add_axes((left / width, margin / height, wide / width, side / height))
+        for left, wide in ((margin, side), (margin + side + 0.15, 0.15))
+    )
+    image = axes.imshow(np.fmax(grid, grid.T), vmin=0)
+    figure.colorbar(image, bar, label="standard deviation of the pair's term")
     axes.set_xticks(range(len(names)), labels, rotation=90, fontsize=8)
     axes.set_yticks(range(len(names)), labels, fontsize=8)
     writer.add_image("plots/pairs", as_image(figure), step, dataformats="HWC")

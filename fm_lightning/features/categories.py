@@ -48,7 +48,14 @@ class Categorical(Field):
 
     def encode(self, records: Records) -> Features:
         keys = self.keys(records)
-        return self.encode_parsed(keys.values.to_numpy(zero_copy_only=False)).take(keys.codes)
+        return self.find(keys.values).take(keys.codes)
+
+    def find(self, ids: pa.Array) -> Features:
+        """Arrow is faster than a dict, but hashes the whole vocabulary anew for each call."""
+        if len(ids) < max(1000, self.size / 4):
+            return self.encode_parsed(ids.to_numpy(zero_copy_only=False))
+        found = pc.index_in(ids.cast(pa.large_string()), self._as_array).fill_null(UNKNOWN - 1)
+        return Features(found.to_numpy() + 1)
 
     def encode_parsed(self, values: np.ndarray) -> Features:
         found = map(self._positions.get, values, repeat(UNKNOWN))
@@ -63,10 +70,15 @@ class Categorical(Field):
         # Common values first, so that the rows a batch touches lie close together.
         kept = kept.sort_by([("counts", "descending"), ("values", "ascending")])
         self.vocabulary = list(dict.fromkeys([*self.vocabulary, *kept["values"].to_numpy()]))
-        vars(self).pop("_positions", None)
+        for cached in ("_positions", "_as_array"):
+            vars(self).pop(cached, None)
 
     def labels(self) -> list[str]:
         return [value.replace(ITEM, " × ") for value in self.vocabulary[:10_000]]
+
+    @cached_property
+    def _as_array(self) -> pa.Array:
+        return pa.array(self.vocabulary, pa.large_string())
 
     @cached_property
     def _positions(self) -> dict[str, int]:

@@ -20,6 +20,7 @@ from fm_lightning.features.records import Records
 from fm_lightning.threads import in_parallel
 
 MOST_FIELDS, MOST_FEATURES = 1000, 2**31 - 2**16
+STRIP = 2000
 
 
 class Encoder:
@@ -84,7 +85,8 @@ class Encoder:
         indices = _placed(indices, self.sizes[: len(singles)], self.offsets[: len(singles)])
         if all(each.values is None for each in singles):
             return Rows(indices, None, lists)
-        columns = [1 if each.values is None else each.values for each in singles]
+        ones = np.ones(rows, np.float32)
+        columns = [ones if each.values is None else each.values for each in singles]
         return Rows(indices, _side_by_side(columns, rows, np.float32), lists)
 
     def _lists(self, encoded: list[Any]) -> Lists:
@@ -99,8 +101,8 @@ class Encoder:
     def count_unknown(self, rows: Rows) -> list[tuple[int, int]]:
         """For each field, how many of its values in these rows are unknown, and how many it has."""
         singles = rows.indices.shape[1]
-        unknown = (rows.indices == torch.tensor(self.offsets[:singles], dtype=torch.int32)).sum(0)
-        counts = [(count, len(rows)) for count in unknown.tolist()]
+        is_unknown = rows.indices.numpy() == np.array(self.offsets[:singles], np.int32)
+        counts = [(count, len(rows)) for count in is_unknown.sum(0, np.int32).tolist()]
         if rows.lists:
             indices, _, starts, stops, _ = rows.lists
             before = torch.isin(indices, indices.new_tensor(self.offsets[singles:])).cumsum(0)
@@ -142,7 +144,8 @@ def _placed(indices: Tensor, sizes: list[int] | int, offsets: list[int] | int) -
 
 
 def _side_by_side(columns: list[Any], rows: int, dtype: type) -> Tensor:
-    stacked: np.ndarray = np.empty((len(columns), rows), dtype)
-    for target, column in zip(stacked, columns, strict=True):
-        target[:] = column
-    return torch.from_numpy(stacked).T.contiguous()
+    """It goes a strip of rows at a time, so that turning the columns over stays in the cache."""
+    whole: np.ndarray = np.empty((rows, len(columns)), dtype)
+    for start in range(0, rows if columns else 0, STRIP):
+        whole[start : start + STRIP] = np.array([each[start : start + STRIP] for each in columns]).T
+    return torch.from_numpy(whole)

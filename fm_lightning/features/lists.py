@@ -50,7 +50,7 @@ class List(Categorical):
         column = records[self.column]
         items, lengths = self.split(column)
         cells = np.arange(len(lengths)).repeat(lengths)
-        found = self.encode_parsed(items.to_numpy(zero_copy_only=False)).indices
+        found = self.find(items).indices
         cells, found = np.divmod(np.unique(cells * self.size + found), self.size)
         lengths = np.bincount(cells)
         spans = np.stack([lengths.cumsum() - lengths, lengths.cumsum()], 1)

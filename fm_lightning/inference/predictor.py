@@ -100,7 +100,11 @@ class Predictor:
 
     def _tables(self, sources: list[Source], keep: list[str]) -> Iterator[pa.Table]:
         total = np.zeros(self.counts.shape)
-        for records, kept in read_chunks(sources, self.columns, keep, self.parse_options):
+        chunks = read_chunks(sources, self.columns, keep, self.parse_options)
+        no_rows = Rows(torch.zeros(0, len(total), dtype=torch.int32), None).as_batch()
+        if self.model.device.type == "cpu":
+            self.model.table(no_rows)  # The kernels load while the first chunk is read.
+        for records, kept in chunks:
             scores, counts = self._score(self.model.encoder.encode(records))
             total += counts
             yield pa.table([*kept.columns, scores], [*keep, "score"])

@@ -54,9 +54,8 @@ def read_chunks(
     sources: Sequence[Source], needed: Sequence[str], kept: Sequence[str], options: ParseOptions
 ) -> Iterator[tuple[Records, pa.Table]]:
     """The needed columns, ready to encode, and the kept ones just as they were."""
-    wanted = list(dict.fromkeys([*needed, *kept]))
-    chunks = regrouped(chain.from_iterable(source.read(wanted) for source in sources))
-    for chunk in one_ahead(chunks) if sources[0].files else chunks:
+
+    def joined(chunk: list[Records]) -> tuple[Records, pa.Table]:
         records = join([each.select(needed, "") for each in chunk] if kept else chunk)
         tables = [each.table.select(kept) for each in chunk]
         try:
@@ -64,7 +63,11 @@ def read_chunks(
         except pa.ArrowException:  # Text in one file, and numbers in another.
             text = pa.schema(dict.fromkeys(kept, pa.string()))
             as_given = pa.concat_tables(table.cast(text) for table in tables)
-        yield replace(records, parse_options=options), as_given
+        return replace(records, parse_options=options), as_given
+
+    wanted = list(dict.fromkeys([*needed, *kept]))
+    chunks = regrouped(chain.from_iterable(source.read(wanted) for source in sources))
+    return map(joined, one_ahead(chunks) if sources[0].files else chunks)
 
 
 @torch.no_grad()

@@ -46,7 +46,7 @@ class MetricLogger(nn.Module):
         steps = math.ceil(whole.batches)
         if (points := min(points, steps)) == 1:
             return self._log_point(model, whole, model.global_step)
-        with on_one_thread():  # After so long a call, the loader's thread is at work.
+        with on_one_thread():  # After so long a call, the loader's thread may be at work.
             for start, stop in pairwise(steps * point // points for point in range(points + 1)):
                 some = _part(whole, start, stop, batch_size)
                 self._log_point(model, some, model.global_step - steps + stop)

@@ -6,12 +6,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from samples import clicks
+from lightning.pytorch.callbacks import LambdaCallback
+from samples import assert_same, clicks
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fm_lightning import InputError, Table
+from fm_lightning import FM, InputError, Table, fit
 from fm_lightning.batch import Cursor, Rows
 from fm_lightning.data.cache import Cache, cache_root, cached_folders
 from fm_lightning.data.loader import Loader
@@ -93,6 +95,7 @@ def test_data_that_has_not_been_used_for_a_week_is_deleted(frame):
 def test_a_shuffle_by_blocks_has_each_row_once_and_starts_anywhere(monkeypatch):
     monkeypatch.setattr("fm_lightning.data.loader.BLOCK", 8)
     monkeypatch.setattr("fm_lightning.data.loader.WINDOW", 64)
+    monkeypatch.setattr("fm_lightning.data.loader.SMALL", 0)
     rows = Rows(torch.arange(1001)[:, None], None)
 
     def order(**place):
@@ -104,6 +107,41 @@ def test_a_shuffle_by_blocks_has_each_row_once_and_starts_anywhere(monkeypatch):
     assert order() != order(epoch=1)
     assert max(order()[:50]) - min(order()[:50]) > 300
     assert order(row=350, steps_per_call=3) == order()[350:]
+
+
+def test_each_batch_of_a_long_sorted_log_is_a_fair_sample_and_none_recurs():
+    rows = Rows(torch.arange(300_001)[:, None], None)
+    first, second = ([it.indices[:, 0] for it in Loader(rows, 1024, Cursor(0, n))] for n in (0, 1))
+    assert torch.cat(first).sort().values.tolist() == list(range(300_001))
+    assert all(abs(batch.double().mean() - 150_000) < 10_000 for batch in first)
+    assert max(np.isin(first[0], batch).sum() for batch in second) < 20
+
+
+@pytest.mark.parametrize("fields", [2, 20])
+def test_long_calls_give_the_weights_and_the_curves_of_single_steps(monkeypatch, fields):
+    monkeypatch.setattr("fm_lightning.data.loader.LONG_CALL", 1000)
+    monkeypatch.setattr("fm_lightning.data.loader.ROWS_PER_CALL", 100)
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.integers(0, 2, (3000, fields + 1))).add_prefix("c")
+    models, curves = [], []
+    for name, watching in (("long", {}), ("single", {"on_train_batch_start": lambda *_: None})):
+        options = {"log_every_n_steps": 3, "callbacks": LambdaCallback(**watching), "final": False}
+        models.append(FM(4, 0.05, 1e-3, 1e-3))
+        run = fit(models[-1], Table(frame, "c0", batch_size=30), name=name, max_epochs=1, **options)
+        events = EventAccumulator(str(run.folder)).Reload()
+        curves.append([(it.step, it.value) for it in events.Scalars("train/loss")])
+    assert_same(*(each.state_dict() for each in models))
+    assert models[0].longest_call == 18
+    assert [step for step, _ in curves[0]] == list(range(3, 73, 3))
+    np.testing.assert_allclose(*curves, rtol=1e-5)
+
+
+def test_a_share_of_an_epoch_between_validations_is_kept_to_on_a_short_log():
+    ends = []
+    note = LambdaCallback(on_validation_end=lambda trainer, _: ends.append(trainer.global_step))
+    options = {"val_check_interval": 0.25, "max_epochs": 1, "final": False, "patience": None}
+    fit(FM(), Table(clicks(), "clicked", batch_size=120), callbacks=note, **options)
+    assert ends == [3, 6, 9, 12]
 
 
 def test_a_large_log_validates_within_the_epoch_wherever_it_was_stopped(cli, monkeypatch):

@@ -21,8 +21,8 @@ from fm_lightning.backends.numba.arrays import (
 from fm_lightning.backends.numba.compiling import inner, kernel, lean
 from fm_lightning.backends.numba.vectors import load, quad, store, total, will_read, will_write
 
-AHEAD = 24
-"""How many features ahead the table is prefetched."""
+AHEAD, ROWS_AHEAD = 24, 3
+"""How many features ahead the table is prefetched, and how many rows ahead the places are."""
 GAP = 32
 """Each thread shifts `places` by this much more, so that no two write to one cache line."""
 
@@ -65,12 +65,15 @@ def _sum_gradients(
     (by_row, _, totals), (fields, starts, places, features, vectors, scalars) = gradients, scratch
     places, free = places[GAP * thread :], uint32(starts[thread])
     for row in range(uint64(len(cells.indices))):
+        later = cells.indices[uint64(min(int64(row) + ROWS_AHEAD, len(cells.indices) - 1))]
         own = quad(by_row[0, row], by_row[1, row], by_row[2, row], float32(0))
         for chunk in range(chunks):
             pull = load(totals, row * chunks + chunk, zero) * by_row[1, row]
             for run in _runs(cells, fields[thread], fields[thread + 1]):
                 indices, values, _ = run_of(cells, row, run)
+                coming = indices if run else later
                 for at in _own(run, indices, fields[thread], fields[thread + 1]):
+                    will_write(places, coming[at], at)
                     index, x = indices[at], value_at(values, at)
                     # With no branch, since whether a feature is new to the batch is unpredictable.
                     known = places[index]
