@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-lowest bench accuracy sweep final
+.PHONY: train test lint pytest test-lowest bench accuracy sweep final
 
 train: .venv/installed
 	$(BIN)/python train.py fit --config configs/fm_context.yaml
 
 test: .venv/installed
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-lowest: .venv-lowest/installed

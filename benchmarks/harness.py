@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from statistics import median
 
@@ -16,19 +17,23 @@ THREADS = os.environ.get("THREADS", "2")
 
 
 def environment():
+    """xLearn crashes without a USER."""
     settings = dict.fromkeys(
         ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), THREADS
     )
-    return os.environ | settings | {"FM_LIGHTNING_CACHE": str(CACHE)}
+    return os.environ | settings | {"FM_LIGHTNING_CACHE": str(CACHE), "USER": "bench"}
 
 
 def job(python, script, *words):
+    """What the script prints last, with the seconds of its `process` if that is a dict."""
+    start = time.perf_counter()
     done = subprocess.run(
         [python, HERE / script, *map(str, words)], env=environment(), capture_output=True, text=True
     )
     if done.returncode:
         sys.exit(f"{script} {words[0]} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    result = json.loads(done.stdout.splitlines()[-1])
+    return result | {"process": time.perf_counter() - start} if isinstance(result, dict) else result
 
 
 def ours(*words, cold=False):
@@ -37,8 +42,8 @@ def ours(*words, cold=False):
     return job(sys.executable, "ours.py", *words)
 
 
-def peer(*words):
-    return job(PEERS_PYTHON, "peers.py", *words)
+def peer(*words, script="peers.py"):
+    return job(PEERS_PYTHON, script, *words)
 
 
 def spread(numbers, form="{:.2f}"):

@@ -132,6 +132,14 @@ def lists(work):
     return list(zip(seconds[1::2], seconds[2::2], strict=True))
 
 
+def whole(work, path, *options):
+    """The command at its defaults. The caller times the process."""
+    root = Path(work, "runs", str(time.time_ns()))
+    data = "--data=Criteo", f"--data.path={path}", f"--trainer.default_root_dir={root}"
+    main(["fit", "--model=FM", *data, "--trainer.accelerator=cpu", "--name=run", *options])
+    return {"auroc": json.loads((root / "run/version_0/metrics.json").read_text())["test/auroc"]}
+
+
 def encode(path):
     start = time.perf_counter()
     data = Criteo(path)
@@ -156,6 +164,7 @@ def hand_over(path, work):
         table = np.column_stack([rows.labels.int(), rows.indices])
         np.savetxt(f"{work}/{name}.svm", table, "%d" + " %d:1" * len(sizes))
     np.savez(f"{work}/encoded.npz", **arrays)
+    np.save(f"{work}/splits.npy", data.splits)
     return {"rows": data.sizes[0], "features": data.encoder.size}
 
 
@@ -171,6 +180,7 @@ def shapes(work):
             frame["tags"] = [rng.integers(0, 1000, n) for n in rng.integers(1, items + 1, rows)]
         data = Table(frame.assign(y=rng.integers(0, 2, rows)), "y", fields=specs, batch_size=batch)
         trainer = Trainer(
+            accelerator="cpu",
             max_epochs=4,
             callbacks=Clock(),
             default_root_dir=work,
@@ -239,7 +249,7 @@ def one_row(path, work, min_count):
     import onnxruntime
 
     model = DeepFM(16, 0.02, 0, 0, [400, 400, 400])
-    Trainer(max_steps=1, logger=False, enable_checkpointing=False).fit(
+    Trainer(accelerator="cpu", max_steps=1, logger=False, enable_checkpointing=False).fit(
         model, Criteo(path, min_count=int(min_count))
     )
     predictor = Predictor(model)
@@ -270,7 +280,7 @@ def top_ten():
         pd.concat([items] * 4, ignore_index=True)
     )
     model = FM(16, 0.05, 1e-6, 1e-6)
-    Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(
+    Trainer(accelerator="cpu", max_epochs=1, logger=False, enable_checkpointing=False).fit(
         model, Table(log.assign(y=rng.integers(0, 2, len(log))), "y")
     )
     predictor, pairs = Predictor(model), users[:20].merge(items, how="cross")

@@ -42,7 +42,7 @@ def xlearn_once(work, rate, penalty, epochs):
 def xlearn_fm(work, rate, penalty, epochs):
     """Its own figures for each epoch: the training time, which leaves validation out, and AUC."""
     command = [sys.executable, __file__, "xlearn_once", work, rate, penalty, epochs]
-    printed = subprocess.check_output(command, env=os.environ | {"USER": "bench"}, text=True)
+    printed = subprocess.check_output(command, text=True)
     lines = [re.sub(r"\x1b\[\d+m", "", line) for line in printed.splitlines() if "%" in line]
     rows = [[float(word) for word in line.split()[-2:]] for line in lines]
     scores = np.loadtxt(f"{work}/xlearn.out")

@@ -8,8 +8,10 @@ import os
 import subprocess
 import sys
 import time
+from functools import cache
 from statistics import median
 
+import torch
 from harness import HERE, WORK, environment, header, ours, peer, row, spread
 
 from fm_lightning.datasets.criteo import CATEGORIES, COLUMNS
@@ -19,8 +21,10 @@ REPEATS = 3
 LOG = WORK / "generated-1m.txt"
 TRAINING_ROWS = 720_000
 XLEARN_SETTINGS = [(0.02, 0.005), (0.03, 0.002), (0.03, 0.005), (0.03, 0.01), (0.05, 0.005)]
-CRITEO = ["--data=Criteo", f"--data.path={LOG}", "--patience=null"]
+CRITEO = ["--data=Criteo", f"--data.path={LOG}", "--patience=null", "--trainer.accelerator=cpu"]
 TUNED = ["--model.learning_rate=0.02", "--model.l2_linear=1e-5", "--model.l2_factors=1e-4"]
+DEEPFM = ["--model=DeepFM", *TUNED, "--model.hidden=[400,400,400]", "--model.dropout=0.1"]
+DEEPFM += ["--model.learning_rate=0.01"]  # The best of five on the validation rows.
 RATIOS = {}
 
 
@@ -36,31 +40,79 @@ def compare(work, name, pairs, results=(), per_second=False):
     row(work, name, *shown, spread(ratios), ", ".join(f"{each['auroc']:.4f}" for each in results))
 
 
-def fit_fm(batch, epochs):
+def fit_fm(batch, epochs, job="fit"):
     size = f"--data.batch_size={batch}", f"--trainer.max_epochs={epochs}"
-    return ours("fit", WORK, "--model=FM", *TUNED, *CRITEO, *size)
+    return ours(job, WORK, "--model=FM", *TUNED, *CRITEO, *size)
+
+
+@cache
+def tuned_xlearn():
+    """Its best settings on the validation rows, and their AUROC there after each epoch."""
+    tried = {each: peer("xlearn_fm", WORK, *each, 3)["val"] for each in XLEARN_SETTINGS}
+    return max(tried.items(), key=lambda each: max(each[1]))
 
 
 def fm():
-    tried = {each: peer("xlearn_fm", WORK, *each, 3)["val"] for each in XLEARN_SETTINGS}
-    best = max(tried, key=lambda each: max(tried[each]))
-    epochs = 1 + tried[best].index(max(tried[best]))
-    needed = next(n for n in range(1, 9) if fit_fm(1024, n)["val"] >= max(tried[best]))
+    best, aurocs = tuned_xlearn()
+    epochs = 1 + aurocs.index(max(aurocs))
+    needed = next(n for n in range(1, 9) if fit_fm(1024, n)["val"] >= max(aurocs))
     runs = [
-        (fit_fm(4096, 5), fit_fm(1024, needed), peer("xlearn_fm", WORK, *best, epochs))
+        (
+            fit_fm(1024, needed),
+            fit_fm(4096, 5),
+            peer("xlearn_fm", WORK, *best, epochs),
+            fit_fm(1024, 5, "fit_and_save"),
+        )
         for _ in range(REPEATS)
     ]
-    long, short, xlearn = runs[0]
-    pairs = [(median(a["seconds"]), median(b["seconds"])) for a, _, b in runs]
-    compare("FM, training", "xLearn", pairs, (long, xlearn), per_second=True)
-    pairs = [(sum(a["seconds"]), sum(b["seconds"])) for _, a, b in runs]
-    compare("FM, time to xLearn's best AUROC", "xLearn", pairs, (short, xlearn))
+    short, long, xlearn, saving = zip(*runs, strict=True)
+    for work, results, summary in (
+        ("FM, training at batch 4,096", long, median),
+        ("FM, training at the default batch, with saving", saving, median),
+        ("FM, time to xLearn's best AUROC", short, sum),
+    ):
+        pairs = [
+            [summary(it["seconds"]) for it in pair] for pair in zip(results, xlearn, strict=True)
+        ]
+        compare(work, "xLearn", pairs, (results[0], xlearn[0]), per_second=summary is median)
+
+
+def whole_command():
+    """Each side is one process, from the raw file with nothing cached to a tested model."""
+    jobs = {
+        "xLearn": ("with_xlearn", LOG, WORK, *tuned_xlearn()[0]),
+        "LightGBM": ("with_lightgbm", LOG, WORK),
+        "Vowpal Wabbit": ("with_vowpal_wabbit", LOG, WORK),
+    }
+    for name, words in jobs.items():
+        mine = ours("whole", WORK, LOG, "--final=false", cold=True)
+        theirs = peer(*words, script="whole.py")
+        pairs = [(mine["process"], theirs["process"])]
+        compare("The whole command, raw file to tested FM", name, pairs, (mine, theirs))
+    seconds = ours("whole", WORK, LOG, cold=True)["process"]
+    row("The same with the final weights", "", duration(seconds), "", "", "")
+
+
+def gpu():
+    """Each side's best epoch of four at batch 4,096, which leaves compiling and capturing out."""
+    if not torch.cuda.is_available():
+        return row("On a GPU", "", "Not measured: there is none", "", "", "")
+    options = (
+        *CRITEO,
+        "--trainer.accelerator=cuda",
+        "--data.batch_size=4096",
+        "--trainer.max_epochs=4",
+    )
+    for kind, model in (("FM", ["--model=FM", *TUNED]), ("DeepFM", DEEPFM)):
+        mine = ours("fit", WORK, *model, *options)
+        for name, title in (("torchfm", "torchfm"), ("compiled", "compiled PyTorch")):
+            theirs = peer(WORK, name, kind, script="gpu_peers.py")
+            pairs = [(min(mine["seconds"]), min(theirs["seconds"]))]
+            compare(f"{kind} on a GPU", title, pairs, (mine, theirs), per_second=True)
 
 
 def deepfm():
-    model = "--model=DeepFM", *TUNED, "--model.hidden=[400,400,400]", "--model.dropout=0.1"
-    model += ("--model.learning_rate=0.01",)  # The best of five on the validation rows.
-    options = *model, *CRITEO, "--data.batch_size=4096", "--trainer.max_epochs=1"
+    options = *DEEPFM, *CRITEO, "--data.batch_size=4096", "--trainer.max_epochs=1"
     names = "DeepCTR-Torch", "torch-rechub", "torchfm"
     theirs = {name: [peer("deepfm", WORK, name)] for name in names}
     fastest = min(names, key=lambda name: theirs[name][0]["seconds"])
@@ -136,7 +188,7 @@ def scale():
             write_click_log(path, millions * 10**6, header=COLUMNS)
         data = "--data=Table", f"--data.path={path}", "--data.label=label", fields
         run = "--trainer.max_epochs=1", f"--trainer.default_root_dir={WORK}/runs", f"--name={name}"
-        run += ("--final=false",)
+        run += "--final=false", "--trainer.accelerator=cpu"
         results["fit"].append(ours("watched", "fit", "--model=FM", *TUNED, *data, *run, cold=True))
         best = WORK / "runs" / name / "version_0/checkpoints/best.ckpt"
         options = f"--ckpt_path={best}", f"--input={path}", f"--output={WORK}/scores.csv"
@@ -172,6 +224,17 @@ def start_up():
         row(name, f"{median(a for a, _ in pairs):.2f}", spread([a / b for a, b in pairs]))
 
 
+def host():
+    header("The host's share", "Measured")
+    speeds = [each / 1e6 for each in ours("empty_loop", WORK)]
+    row(
+        "The loop with a step that does nothing, millions of rows a second",
+        spread(speeds, "{:.1f}"),
+    )
+    ratios = [long / short for short, long in ours("lists", WORK)]
+    row("A fit with some long lists, over one with only short lists", spread(ratios))
+
+
 def shapes():
     header("Shape", "FM, rows a second")
     for shape, speed in ours("shapes", WORK).items():
@@ -195,13 +258,13 @@ def draw_chart():
 
 
 if __name__ == "__main__":
-    compared = [fm, deepfm, files, bayesian, serving]
-    sections = [*compared, search, start_up, shapes, scale]
+    compared = [fm, whole_command, deepfm, gpu, files, bayesian, serving]
+    sections = [*compared, search, start_up, host, shapes, scale]
     chosen = [each for each in sections if each.__name__ in sys.argv or len(sys.argv) == 1]
     WORK.mkdir(exist_ok=True)
     if not LOG.exists():
         write_click_log(LOG, 10**6)
-    if {fm, deepfm} & set(chosen):
+    if {fm, whole_command, deepfm, gpu} & set(chosen):
         ours("hand_over", LOG, WORK)
     if set(chosen) & set(compared):
         header("Work", "Peer", "Ours", "Theirs", "Times as fast", "Test AUROC: ours, theirs")

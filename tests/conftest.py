@@ -9,8 +9,14 @@ import pytest
 import torch
 from samples import write_movielens
 
+from fm_lightning.backends.numba.mlp import KernelMLP
+from fm_lightning.backends.numba.table import KernelTable
+from fm_lightning.batch import Rows
+from fm_lightning.bayes.design import Design
+from fm_lightning.bayes.sampler import Sampler
 from fm_lightning.cli.main import main
 from fm_lightning.datasets.generated import write_click_log
+from fm_lightning.nn.tasks import Binary
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -41,6 +47,7 @@ def _short_searches(request, monkeypatch):
         request.node.get_closest_marker("real_data") or request.node.get_closest_marker("searches")
     ):
         monkeypatch.setattr("fm_lightning.training.search.BUDGET", 0)
+        monkeypatch.setattr("fm_lightning.training.sampling.MOST_SWEEPS", 10)
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +56,16 @@ def _no_plots(request, monkeypatch):
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr("fm_lightning.training.metric_logging.draw_plots", lambda *_: None)
         monkeypatch.setattr("fm_lightning.experiment.tensorboard._draw_pairs", lambda *_: None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_are_compiled_once():
+    """While the first worker's tests compile the table's kernels, the second does the others."""
+    if os.environ.get("PYTEST_XDIST_WORKER") == "gw1":
+        rows = Rows(torch.zeros(2, 1, dtype=torch.int32), None, labels=torch.arange(2.0))
+        Sampler(Design([rows], [1], []), Binary(), [1, 1], 1.0, False, 0).sweep(forget=False)
+        KernelTable([1], 1).eval()(rows.as_batch())
+        KernelMLP(256, [256], 0)(torch.ones(256, 1, 256, requires_grad=True)).sum().backward()
 
 
 def pytest_collection_finish():

@@ -12,6 +12,8 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from lightning.pytorch.utilities import rank_zero_only
+
 TRAIN = Path(__file__).parent.parent / "train.py"
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
@@ -38,5 +40,6 @@ def _run(command, environment, outputs):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
     os.environ.clear()
     os.environ.update(environment)
+    rank_zero_only.rank = int(environment.get("LOCAL_RANK", 0))  # As its import would have set it.
     sys.argv = command
     runpy.run_path(command[0], run_name="__main__")

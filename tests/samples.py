@@ -1,5 +1,6 @@
 """Generated rows, and helpers that several test files share."""
 
+from functools import cache
 from pathlib import Path
 
 import lightning as L
@@ -126,6 +127,11 @@ def fit_table(cli, path, *options):
 
 def clicks(rows=2000, seed=0):
     """A generated log with a column of every sort. Clicks follow a planted model."""
+    return _clicks(rows, seed).copy()
+
+
+@cache
+def _clicks(rows, seed):
     rng = np.random.default_rng(seed)
     user, item, price = (
         rng.integers(0, 30, rows),

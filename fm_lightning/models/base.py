@@ -103,7 +103,8 @@ class Model(Network):
         validates = self.trainer.state.fn != "fit" or not self.trains_on_validation
         feed = Feed(self.encoder, self.cursor, validates, self.sweeps_per_epoch)
         self.data.feed = feed if self.encoder.fields else None
-        self.metric_logger = MetricLogger(self.task)
+        if self.trainer.state.fn != "fit":  # A fit makes its own, once its task is settled.
+            self.metric_logger = MetricLogger(self.task)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)

@@ -30,8 +30,8 @@ class MetricLogger(nn.Module):
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.task, self.grouped = task, GroupAUROC()
-        self.trained = task.running_metrics()
-        self.held_out, self.guessed = task.metrics(), task.metrics()
+        self.trained, self.guessed = task.running_metrics(), task.running_metrics()
+        self.held_out = task.metrics()
         self.constant: dict[str, float] = {}
         """The metrics of a constant prediction, on the rows that were last evaluated."""
         self._steps: list[Step] = []

@@ -18,7 +18,7 @@ from fm_lightning.training.steppers import GibbsStepper
 from fm_lightning.training.trials import Trials, mean_loss, split_into_folds
 
 FEW_ROWS = 40_000
-TRIAL_RANKS = [10, 48]
+TRIAL_RANKS, MOST_SWEEPS = [10, 48], 150
 AFFORDABLE = 0.02
 """Multiplied by clicks / fields², it is a rate for the weights that `make sweep` finds safe."""
 
@@ -79,7 +79,7 @@ def _trial(start: Start, train: Rows, fold: Rows | None, prior: float) -> float:
     sizes, task, val = start.encoder.sizes, start.task, start.encoded.splits[VAL]
     design = Design([train], sizes, [], start.encoded.counted)
     sampler = Sampler(design, task, TRIAL_RANKS, prior, graded=False, seed=0)
-    sweeps = min(150, max(50, 10**6 // len(train)))  # Fewer rows take longer to show their pairs.
+    sweeps = min(MOST_SWEEPS, max(50, 10**6 // len(train)))  # Fewer rows show their pairs later.
     table = EmbeddingTable(sizes, TRIAL_RANKS[1], generator=torch.Generator()).eval()
     stepper = GibbsStepper(table, sampler, sweeps, burn_in=sweeps * 3 // 10)
     stepper.step(sweeps)

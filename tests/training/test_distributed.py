@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -49,9 +50,14 @@ def assert_quiet(*done):
     assert not any("warning" in each.stderr for each in done)
 
 
-def on_one_machine(*options):
-    options += ("--trainer.devices=2", "--final=false", "--trainer.logger=false")
-    assert_quiet(run_script(TRAIN, *options, MASTER_PORT=free_port()))
+def on_one_machine(*options, by_lightning=False):
+    """Lightning starts the second process itself, or both are started as a launcher would."""
+    options, port = (*options, "--trainer.devices=2", "--final=false"), free_port()
+    ranks = [{}] if by_lightning else [{"LOCAL_RANK": "0"}, {"LOCAL_RANK": "1"}]
+    with ThreadPoolExecutor() as pool:
+        assert_quiet(
+            *pool.map(lambda it: run_script(TRAIN, *options, MASTER_PORT=port, **it), ranks)
+        )
 
 
 def on_two_nodes(*options):
@@ -92,7 +98,7 @@ def test_two_processes_give_the_weights_and_metrics_of_one_and_resume_exactly(cl
     saving = {"dirpath": "stops", "every_n_train_steps": 6, "filename": "{step}"}
     saver = json.dumps([{"class_path": "ModelCheckpoint", "init_args": saving}])
     two = fit[0], "--model=FM", *fit[1:], f"--trainer.callbacks={saver}", ON_KERNELS
-    on_one_machine(*two, "--name=two")
+    on_one_machine(*two, "--name=two", by_lightning=True)
     torch.testing.assert_close(result("two"), result("one"), rtol=0, atol=1e-4)
     Path("stops").rename("kept")
     on_one_machine(*two, "--name=broken", "--ckpt_path=kept/step=6.ckpt")
