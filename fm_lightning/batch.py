@@ -89,8 +89,11 @@ class Batch(NamedTuple):
     then hold."""
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        batch = self if torch.device(device).type == "cpu" else self.packed(len(self.labels))
-        return batch.apply(lambda each: each.to(device, non_blocking=non_blocking))
+        if self.labels.device == device:
+            return self
+        return self.packed(len(self.labels)).apply(
+            lambda each: each.to(device, non_blocking=non_blocking)
+        )
 
     def packed(self, rows_in_step: int) -> "Batch":
         """The same rows, with lists that are fit to send to a GPU."""

@@ -1,25 +1,16 @@
-"""Small generated data in the real layouts, and ways to run the product on it."""
+"""Small generated data in the real layouts, and ways to run the product on it.
+
+pytest-xdist loads this before it starts its workers, so only the fixtures import what is slow.
+"""
 
 import gc
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
-from samples import write_movielens
+from numpy.random import default_rng
 
-from fm_lightning.backends.numba.mlp import KernelMLP
-from fm_lightning.backends.numba.table import KernelTable
-from fm_lightning.batch import Rows
-from fm_lightning.bayes.design import Design
-from fm_lightning.bayes.sampler import Sampler
 from fm_lightning.cli.main import main
-from fm_lightning.datasets.generated import write_click_log
-from fm_lightning.nn.tasks import Binary
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -62,26 +53,39 @@ def _no_plots(request, monkeypatch):
 def _kernels_are_compiled_once():
     """While the first worker's tests compile the table's kernels, the second does the others."""
     if os.environ.get("PYTEST_XDIST_WORKER") == "gw1":
-        rows = Rows(torch.zeros(2, 1, dtype=torch.int32), None, labels=torch.arange(2.0))
-        Sampler(Design([rows], [1], []), Binary(), [1, 1], 1.0, False, 0).sweep(forget=False)
-        KernelTable([1], 1).eval()(rows.as_batch())
-        KernelMLP(256, [256], 0)(torch.ones(256, 1, 256, requires_grad=True)).sum().backward()
+        from samples import compile_other_kernels
+
+        compile_other_kernels()
+
+
+def pytest_collectstart():
+    gc.disable()  # Until all is imported. There is no garbage among torch's many objects.
+    import torch
+
+    if not torch.cuda.is_available():  # Triton reads this when Lightning imports it.
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Or each collection of garbage walks all that torch has imported.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
 
 
 @pytest.fixture(scope="session")
 def movielens_root(tmp_path_factory):
+    from samples import write_movielens
+
     root = tmp_path_factory.mktemp("movielens")
     for variant in ("100k", "1m", "latest-small", "25m", "32m"):
-        write_movielens(root, variant, np.random.default_rng(0))
+        write_movielens(root, variant, default_rng(0))
     return str(root)
 
 
 @pytest.fixture(scope="session")
 def click_log(tmp_path_factory):
+    from fm_lightning.datasets.generated import write_click_log
+
     path = tmp_path_factory.mktemp("criteo") / "generated.txt"
     write_click_log(path, rows=1500)
     return str(path)

@@ -9,10 +9,15 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
-from fm_lightning.batch import Lists
+from fm_lightning.backends.numba.mlp import KernelMLP
+from fm_lightning.backends.numba.table import KernelTable
+from fm_lightning.batch import Lists, Rows
+from fm_lightning.bayes.design import Design
+from fm_lightning.bayes.sampler import Sampler
 from fm_lightning.features.records import Records
 from fm_lightning.models.base import Model
 from fm_lightning.models.descent import GradientModel
+from fm_lightning.nn.tasks import Binary
 from fm_lightning.training.checkpoint import subclasses
 
 CONFIGS = Path(__file__).parent.parent / "configs"
@@ -66,6 +71,14 @@ def fit(kind, data, seed=0, epochs=2, settings=None, **arguments):
     model, fitter = kind(**arguments), trainer(max_epochs=epochs, **settings or {})
     fitter.fit(model, data)
     return model, fitter
+
+
+def compile_other_kernels():
+    """All but those that train the table."""
+    rows = Rows(torch.zeros(2, 1, dtype=torch.int32), None, labels=torch.arange(2.0))
+    Sampler(Design([rows], [1], []), Binary(), [1, 1], 1.0, False, 0).sweep(forget=False)
+    KernelTable([1], 1).eval()(rows.as_batch())
+    KernelMLP(256, [256], 0)(torch.ones(256, 1, 256, requires_grad=True)).sum().backward()
 
 
 def assert_same(first, second):

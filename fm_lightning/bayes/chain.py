@@ -9,7 +9,7 @@ from scipy.special import ndtri
 
 from fm_lightning.backends.numba.gibbs import Priors, RowState, draw_block
 from fm_lightning.backends.numba.moments import add_block
-from fm_lightning.backends.numba.vectors import LANES, Zero, aligned
+from fm_lightning.backends.numba.vectors import LANES, ZERO, aligned
 from fm_lightning.bayes.design import Design
 from fm_lightning.bayes.probit import probit_errors
 
@@ -79,7 +79,7 @@ class Chain:
         sums = list(map(in_chunks, np.split(entities, design.block_starts)))
         predictions = np.empty(len(self.targets), np.float32)
         for at, block in enumerate(design.blocks):
-            add_block(Zero(LANES), threads, block, sums[at], (predictions, self._totals), at == 0)
+            add_block(ZERO, threads, block, sums[at], (predictions, self._totals), at == 0)
         predictions += np.float32(self.bias) + self.known
         sample = Sample(*self._centred(table), predictions)
 

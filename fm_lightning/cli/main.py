@@ -1,5 +1,6 @@
 """The entry point of `python train.py` and of `fm-lightning`. A command imports what it needs."""
 
+import gc
 import logging
 import sys
 import threading
@@ -7,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from types import ModuleType
 
 from fm_lightning import __version__
 from fm_lightning.errors import OPTION, InputError, printable, suggest
@@ -39,7 +41,7 @@ def main(args: Sequence[str] | None = None) -> None:
             elif command == "--version":
                 print(f"fm-lightning {__version__}")
             elif command in COMMANDS:
-                import_module(f"fm_lightning.cli.{COMMANDS[command][0]}").run(command, options)
+                _load(f"fm_lightning.cli.{COMMANDS[command][0]}").run(command, options)
             else:
                 raise InputError(f"There is no command {command!r}. {suggest(command, COMMANDS)}")
         except (InputError, OSError) as error:
@@ -48,6 +50,18 @@ def main(args: Sequence[str] | None = None) -> None:
         except KeyboardInterrupt:
             print("\nInterrupted.", file=sys.stderr)
             raise SystemExit(130) from None
+
+
+def _load(name: str) -> ModuleType:
+    """Import a command. Looking for garbage among all that PyTorch brings would take a second."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _with_flags(message: object) -> str:

@@ -71,10 +71,6 @@ class TrainingCLI(LightningCLI):
         # They are not required, since a checkpoint can stand in for the model.
         parser.add_lightning_class_args(Model, "model", subclass_mode=True, required=False)
         parser.add_lightning_class_args(DataModule, "data", subclass_mode=True, required=False)
-        parser.add_lightning_class_args(Trainer, "trainer")
-        defaults = trainers.DEFAULTS | {"default_root_dir": "runs"}
-        parser.set_defaults({f"trainer.{name}": value for name, value in defaults.items()})
-        parser.set_help("trainer.max_epochs", f"Stop after this many epochs. {EPOCHS}")
         # Every command takes a run's config, and shows only the options that it uses.
         parser.add_function_arguments(fit, skip={"model", "data", "seed_everything", "config"})
         parser.add_argument("--warm_start", type=str | None, help="Start a new run from this file.")
@@ -83,6 +79,10 @@ class TrainingCLI(LightningCLI):
         if self.command == "tune":
             parser.add_argument("--trials", type=int, default=30, help="In all, with earlier ones.")
             parser.add_argument("--output", default="tuned.yaml", help="The config to write.")
+        parser.add_lightning_class_args(Trainer, "trainer")  # Last, since its help is so long.
+        defaults = trainers.DEFAULTS | {"default_root_dir": "runs"}
+        parser.set_defaults({f"trainer.{name}": value for name, value in defaults.items()})
+        parser.set_help("trainer.max_epochs", f"Stop after this many epochs. {EPOCHS}")
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
         self.config = config = parser.parse_args(args)

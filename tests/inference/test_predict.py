@@ -1,13 +1,12 @@
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from samples import CONFIGS, EVERY_KIND, MODELS, assert_same, clicks, fit
+from processes import TRAIN, run_script
+from samples import EVERY_KIND, MODELS, assert_same, clicks, fit
 from sklearn.metrics import roc_auc_score
 
 from fm_lightning import FM, Criteo, DeepFM, MovieLens, Predictor, Table
@@ -41,9 +40,8 @@ def test_the_checkpoint_alone_gives_the_auroc_that_test_reported(cli, kind, monk
     cli("cache", "--clear")
     command = ["predict", "--ckpt_path", "best.ckpt", "--input", "rows.csv", "--output", "out.csv"]
     if kind is DeepFM:  # A new process takes seconds, so one model stands for all.
-        script = CONFIGS.parent / "train.py"
-        done = subprocess.run([sys.executable, script, *command], capture_output=True)
-        assert (done.returncode, done.stderr) == (0, b"")
+        done = run_script(TRAIN, *command)
+        assert (done.returncode, done.stderr) == (0, "")
     else:
         cli(*command)
     assert roc_auc_score(test.clicked, pd.read_csv("out.csv").score) == pytest.approx(

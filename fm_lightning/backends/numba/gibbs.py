@@ -8,7 +8,7 @@ from numba import float32, int64, prange, uint64
 
 from fm_lightning.backends.numba.compiling import inner, kernel, lean
 from fm_lightning.backends.numba.moments import Block, Chunk, move_rows, sum_moments
-from fm_lightning.backends.numba.vectors import LANES, Zero, aligned, load, quad, store, total
+from fm_lightning.backends.numba.vectors import LANES, ZERO, aligned, load, quad, store, total
 
 
 class RowState(NamedTuple):
@@ -55,7 +55,7 @@ def draw_block(
         work = np.empty(entities, "f"), np.zeros((entities, LANES), "f"), np.zeros(entities, "f")
         chunk = Chunk(rows.totals[at], own[at], unit, rows.errors, rows.weights, moments, *work)
         moves = not last or at + 1 < len(own)
-        _draw_chunk(Zero(LANES), threads, first, count, block, chunk, parameters, priors, moves)
+        _draw_chunk(ZERO, threads, first, count, block, chunk, parameters, priors, moves)
 
 
 @kernel(parallel=True)

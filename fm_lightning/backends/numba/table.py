@@ -1,6 +1,7 @@
 """The table on the Numba kernels."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from fm_lightning.backends.numba.arrays import Adagrad, Cells, ThreadScratch, We
 from fm_lightning.backends.numba.compiling import match_threads, scoring_threads
 from fm_lightning.backends.numba.lookup import Outputs, look_up, look_up_alone
 from fm_lightning.backends.numba.update import GAP, Gradients, update
-from fm_lightning.backends.numba.vectors import LANES, Zero
+from fm_lightning.backends.numba.vectors import LANES, ZERO
 from fm_lightning.batch import Batch
 from fm_lightning.nn.table import EPSILON
 from fm_lightning.nn.tasks import Task
@@ -40,7 +41,7 @@ class KernelTable(DeferredTable):
         charges = self.inverse_frequency.numpy()[: None if self.training else 0]
         threads = match_threads() if self.training else scoring_threads()
         (look_up if self.training or threads > 1 else look_up_alone)(
-            Zero(LANES), threads, self._cells(batch), self._weights(), charges, _outputs(*buffers)
+            ZERO, threads, self._cells(batch), self._weights(), charges, _outputs(*buffers)
         )
         return sums, totals, fields[..., : self.factors.shape[1]]
 
@@ -51,7 +52,7 @@ class KernelTable(DeferredTable):
         by_row = torch.stack([linear, pairs, penalties]).numpy()
         gradients = Gradients(by_row, _by_chunk(fields), _by_chunk(totals))
         adagrad, scratch = self._adagrad(squares, rate), self._scratch(batch, len(batch.labels))
-        update(Zero(LANES), self._cells(batch), gradients, self._weights(), adagrad, scratch)
+        update(ZERO, self._cells(batch), gradients, self._weights(), adagrad, scratch)
 
     def train_fm(
         self, batch: Batch, task: Task, batch_size: int, squares: Sequence[Tensor], rate: float
@@ -62,7 +63,7 @@ class KernelTable(DeferredTable):
         raw, steps = torch.empty_like(batch.labels), -(-len(weights) // batch_size)
         order = np.zeros(0, np.int64) if batch.order is None else batch.order.numpy()
         fm.train(
-            Zero(LANES), self._cells(batch), order, task.targets(batch.labels).numpy(),
+            ZERO, self._cells(batch), order, task.targets(batch.labels).numpy(),
             weights, task.logistic, (self.bias.detach().numpy(), squares[0].numpy()),
             self._weights(), self._adagrad(squares, rate), self._scratch(batch, batch_size),
             _outputs(*self._new_outputs(batch_size, with_fields=False)),
@@ -106,20 +107,16 @@ class KernelTable(DeferredTable):
         return Adagrad._make([*arrays, self.inverse_frequency.numpy(), paired, *settings])
 
     def _scratch(self, batch: Batch, rows: int) -> ThreadScratch:
-        """Give each thread a run of fields with about the same work, and a buffer for it."""
-        rows = min(rows, len(batch.labels))
-        most = np.full(len(self.sizes), rows)
-        cells = most.astype(float)
+        rows, lists = (
+            min(rows, len(batch.labels)),
+            0 if batch.lists is None else batch.lists.starts.shape[1],
+        )
+        most = cells = (rows,) * (len(self.sizes) - lists)
         if batch.lists:
-            items = (batch.lists.stops - batch.lists.starts).sum(0).numpy()
-            most[-len(items) :], cells[-len(items) :] = items, items * rows / len(batch.labels)
-        threads = match_threads(1 + cells.sum() * self._chunks / CELLS_PER_THREAD)
-        # About a quarter of a large field's cells are distinct, and each costs eight cells' time.
-        work = cells + 8 * np.minimum(self.sizes, cells // 4)
-        middles = (work.cumsum() - work / 2) / work.sum()
-        fields = np.searchsorted(middles, np.arange(threads + 1) / threads)
-        buffer = np.concatenate([[0], np.minimum(self.sizes, most).cumsum()])
-        starts = buffer[fields] + GAP * np.arange(1, threads + 2)
+            items = (batch.lists.stops.numpy() - batch.lists.starts.numpy()).sum(0).tolist()
+            most, cells = (*most, *items), (*cells, *(n * rows // len(batch.labels) for n in items))
+        threads = match_threads(1 + sum(cells) * self._chunks / CELLS_PER_THREAD)
+        fields, starts = _share_fields(tuple(self.sizes), cells, most, threads)
         places = len(self.linear) + GAP * threads
         if not self._arrays or len(self._arrays[0]) < places or len(self._arrays[1]) < starts[-1]:
             self._arrays = (
@@ -131,10 +128,28 @@ class KernelTable(DeferredTable):
         return ThreadScratch(fields, starts[:-1], *self._arrays)
 
 
+@lru_cache(16)
+def _share_fields(
+    sizes: Sequence[int], cells: Sequence[int], most: Sequence[int], threads: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give each thread a run of fields with about the same work, and a buffer for it.
+
+    In a step, each field usually has so many `cells`, and never more than `most`.
+    """
+    # About a quarter of a large field's cells are distinct, and each costs eight cells' time.
+    work = cells + 8 * np.minimum(sizes, np.array(cells) // 4)
+    middles = (work.cumsum() - work / 2) / work.sum()
+    fields = np.searchsorted(middles, np.arange(threads + 1) / threads)
+    buffer = np.concatenate([[0], np.minimum(sizes, most).cumsum()])
+    return fields, buffer[fields] + GAP * np.arange(1, threads + 2)
+
+
 def _widened(vectors: Tensor) -> Tensor:
     """The same memory, with zeros up to a whole chunk. The first call moves the vectors there."""
     data = vectors.data
-    rows, width = len(data), KernelTable.width(rank := data.shape[1])
+    (rows, rank), width = data.shape, KernelTable.width(data.shape[1])
+    if rank == width and data.is_contiguous():
+        return data
     if rank and (data.stride() != (width, 1) or data.untyped_storage().nbytes() < 4 * rows * width):
         with torch.inference_mode(False):  # Lightning evaluates in that mode, and then trains on.
             vectors.data = data = pad(data, (0, width - rank)).contiguous()[:, :rank]

@@ -25,16 +25,15 @@ LANES = 16
 
 class Vector(types.Type):
     def __init__(self, length: int) -> None:
+        """The length is a power of two. LLVM carries any other around a loop as scalars."""
         self.length = length
-        # LLVM carries any other length around a loop as scalars. The spare lanes are never stored.
-        self.lanes = 1 << (length - 1).bit_length()
         super().__init__(f"Vector{length}")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(FLOAT, vector.lanes))
+        super().__init__(manager, vector, ir.VectorType(FLOAT, vector.length))
 
 
 class Zero:
@@ -42,6 +41,9 @@ class Zero:
 
     def __init__(self, length: int) -> None:
         self._numba_type_ = Vector(length)
+
+
+ZERO = Zero(LANES)
 
 
 def aligned(*shape: int) -> np.ndarray:
@@ -56,12 +58,6 @@ def _unbox_zero(vector: Vector, _zero: Any, unboxer: Any) -> NativeValue:
 
 def _length(kind: Any) -> int:
     return getattr(kind, "length", 1)
-
-
-def _resized(builder: Any, value: ir.Value, lanes: int) -> ir.Value:
-    """Cut short, or filled up with zeros."""
-    picks = [min(lane, value.type.count) for lane in range(lanes)]
-    return builder.shuffle_vector(value, value.type(None), ir.VectorType(INT, lanes)(picks))
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -85,8 +81,7 @@ def load(_typer: Any, matrix: Any, row: Any, like: Vector) -> Any:
     """matrix[row], as a vector as long as `like`. In a flat array, the vector starts there."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        loaded = builder.load(_address(context, builder, signature, args), align=4)
-        return _resized(builder, loaded, like.lanes)
+        return builder.load(_address(context, builder, signature, args), align=4)
 
     return like(matrix, row, like), build
 
@@ -96,8 +91,7 @@ def store(_typer: Any, matrix: Any, row: Any, vector: Vector) -> Any:
     """matrix[row] = vector"""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        stored = _resized(builder, args[2], vector.length)
-        builder.store(stored, _address(context, builder, signature, args), align=4)
+        builder.store(args[2], _address(context, builder, signature, args), align=4)
 
     return types.void(matrix, row, vector), build
 
@@ -140,7 +134,7 @@ def total(_typer: Any, vector: Vector) -> Any:
 
     def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         name = f"llvm.vector.reduce.fadd.v{vector.length}f32"
-        terms = [FLOAT(0), _resized(builder, args[0], vector.length)]
+        terms = [FLOAT(0), args[0]]
         return _call(builder, name, FLOAT, terms, fastmath=("reassoc",))
 
     return types.float32(vector), build
@@ -149,7 +143,7 @@ def total(_typer: Any, vector: Vector) -> Any:
 @intrinsic
 def _sqrt(_typer: Any, vector: Vector) -> Any:
     def build(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return _call(builder, f"llvm.sqrt.v{vector.lanes}f32", args[0].type, [args[0]])
+        return _call(builder, f"llvm.sqrt.v{vector.length}f32", args[0].type, [args[0]])
 
     return vector(vector), build
 
@@ -167,7 +161,7 @@ def _define(operations: tuple[Any, ...], instruction: str) -> None:
             if not isinstance(right, Vector):
                 scalar = context.cast(builder, second, right, types.float32)
                 one = builder.insert_element(first, scalar, INT(0))
-                second = builder.shuffle_vector(one, one, ir.VectorType(INT, left.lanes)(None))
+                second = builder.shuffle_vector(one, one, ir.VectorType(INT, left.length)(None))
             return getattr(builder, instruction)(first, second, flags=("contract",))
 
         return left(left, right), build
