@@ -132,6 +132,18 @@ def lists(work):
     return list(zip(seconds[1::2], seconds[2::2], strict=True))
 
 
+def wide(work):
+    """The share of a default fit on 10,000 rows of 900 fields that its curves and plots take."""
+    rng, seconds = np.random.default_rng(0), []
+    frame = pd.DataFrame(rng.integers(0, 10, (10_000, 901))).add_prefix("c")
+    frame["c0"] = frame.c0 > frame.c1
+    for rows, logger in ((frame.iloc[:99, :9], None), (frame, None), (frame, False)):
+        start, options = time.perf_counter(), {"default_root_dir": f"{work}/runs", "logger": logger}
+        fm_lightning.fit(FM(), Table(rows, "c0"), **options)
+        seconds.append(time.perf_counter() - start)
+    return 1 - seconds[2] / seconds[1]
+
+
 def whole(work, path, *options):
     """The command at its defaults. The caller times the process."""
     root = Path(work, "runs", str(time.time_ns()))

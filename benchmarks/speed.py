@@ -233,6 +233,7 @@ def host():
     )
     ratios = [long / short for short, long in ours("lists", WORK)]
     row("A fit with some long lists, over one with only short lists", spread(ratios))
+    row("The share of a fit on 900 fields that curves and plots take", f"{ours('wide', WORK):.2f}")
 
 
 def shapes():

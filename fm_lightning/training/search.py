@@ -8,7 +8,7 @@ from fm_lightning.training.start import Start
 from fm_lightning.training.trials import FOLDS, Settings, Trials
 
 BUDGET = 1.5e8
-"""The cells that all trials together may train on. That is about a second on two cores."""
+"""The cells that all trials together may train on. That takes a few seconds on two cores."""
 NOISE = 3e-5
 """Smaller gains in the validation loss are ignored."""
 FEWEST_TRIALS = 3

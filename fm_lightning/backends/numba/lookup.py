@@ -44,6 +44,9 @@ def _sum_rows(zero: Any, start: int, stop: int, cells: Cells, table: Weights, ou
     (linear, factors, chunks), (sums, totals, _) = table, out
     for row in range(uint64(start), uint64(stop)):
         later, pairs = cells.indices[uint64(min(int64(row) + AHEAD, stop - 1))], zero
+        for item in cells.starts[uint64(min(int64(row) + 2 * AHEAD, stop - 1))]:
+            will_read(cells.items, item, item)
+            will_read(cells.item_values, item, item)
         for chunk in range(chunks):
             weighted, summed, squared = float32(0), zero, zero
             for run in range(1 + cells.starts.shape[1]):
