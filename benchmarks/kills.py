@@ -19,14 +19,13 @@ import torch
 
 from fm_lightning.cli.main import main
 from fm_lightning.datasets.generated import write_click_log
-from fm_lightning.experiment import saving
+from fm_lightning.experiment import saving, trainers
 
 GIVEN = "--model.learning_rate 0.02 --model.l2_linear 1e-4 --model.l2_factors 1e-3"
 MODELS = {
     "FM": f"{GIVEN} --trainer.max_epochs 12 --data.batch_size 64",
     "DeepFM": f"{GIVEN} --trainer.max_epochs 4 --data.batch_size 128 --model.dropout 0.2",
-    "BayesianFM": "--model.prior 0.01 --model.sweeps 60 --model.rank 4 --model.folded_rank 8 "
-    "--trainer.log_every_n_steps 2",
+    "BayesianFM": "--model.prior 0.01 --model.sweeps 60 --model.rank 4 --model.folded_rank 8",
 }
 
 
@@ -60,6 +59,7 @@ def weights(folder):
 def trial(model, options, kills):
     def named(name):
         data = "--data Criteo --data.path log.txt --patience null --save_minutes 0.001"
+        data += " --trainer.log_every_n_steps 4"
         command = f"fit --name {name} --model {model} {data} {options}"
         return command, Path("runs", name, "version_0/checkpoints")
 
@@ -82,7 +82,8 @@ if __name__ == "__main__":
     each = -(-int(sys.argv[1] if sys.argv[1:] else 50) // len(MODELS))
     with TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["FM_LIGHTNING_CACHE"] = "cache"
-        saving.LARGE = 0  # So that these small checkpoints reach the disk as large ones do.
+        # So that these small runs validate and save as large ones do.
+        saving.LARGE, trainers.ROWS_BETWEEN_VALIDATIONS = 0, 1000
         write_click_log(Path("log.txt"), 5000)
         passed = [trial(model, options, each) for model, options in MODELS.items()]
     sys.exit(not all(passed))

@@ -44,6 +44,7 @@ class SaveLast(Checkpoint):
 class BestAndLast(SaveLast):
     """After each validation, save last.ckpt, and best.ckpt if its loss is the lowest yet.
 
+    Within an epoch, those that come in quick succession are written only at its end.
     Each checkpoint carries its own metrics, so the loss to beat is read from best.ckpt itself.
     That holds wherever the folder is moved, and whichever checkpoint is resumed.
     """
@@ -77,9 +78,9 @@ class BestAndLast(SaveLast):
         elif not trainer.global_step:  # So that `last` never finds an older run in its place.
             self.save_last(trainer)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._save(trainer)
+            self._save(trainer, may_wait=pl_module.cursor.row > 0)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step != self.step:  # It has ended with no validation.
@@ -90,18 +91,19 @@ class BestAndLast(SaveLast):
         trainer.strategy.checkpoint_io.teardown()
         trainer.strategy.barrier()  # Every process is about to read best.ckpt.
 
-    def _save(self, trainer: Trainer, validated: bool = True) -> None:
+    def _save(self, trainer: Trainer, validated: bool = True, may_wait: bool = False) -> None:
         if trainer.global_step != self.step:
             self.step, logged = trainer.global_step, trainer.callback_metrics.items()
             self.metrics = {k: v.item() for k, v in logged if validated or k.startswith("train/")}
         loss = self.metrics.get(self.monitor, math.inf)
         if self.monitor not in self.best or loss < self.best[self.monitor]:
             self.run.checkpoint("final-unfinished").unlink(missing_ok=True)  # Of the old best.
-            trainer.save_checkpoint(self.run.best, storage_options=InPassing([self.path]))
+            trainer.save_checkpoint(self.run.best, storage_options=InPassing([self.path], may_wait))
             self.best, self.best_step = self.metrics, self.step
         else:
-            trainer.save_checkpoint(self.path, storage_options=InPassing())
-        self.saved_at = time.monotonic()
+            trainer.save_checkpoint(self.path, storage_options=InPassing([], may_wait))
+        if not may_wait:
+            self.saved_at = time.monotonic()
 
 
 class Patience(EarlyStopping):

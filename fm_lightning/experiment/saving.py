@@ -1,7 +1,9 @@
 """Writing checkpoints whole or not at all, with little wait."""
 
+import math
 import os
 import shutil
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,12 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning_utilities import apply_to_collection
+from torch import Tensor
 
 from fm_lightning.errors import DivergedError
 from fm_lightning.files import replacing
 
 LARGE = 2**20
 """From this many bytes on, waiting for the disk takes longer than writing does."""
+SOON, MOST_HELD = 1.0, 2**28
+"""A checkpoint may wait if it comes so many seconds after a write, and has so many bytes."""
 
 
 class InPassing(NamedTuple):
@@ -23,6 +29,8 @@ class InPassing(NamedTuple):
 
     copies: Sequence[Path] = ()
     """More names for the same checkpoint. They are replaced after the first."""
+    may_wait: bool = False
+    """Whether it may stay in memory until the next write, which is likely to replace it."""
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -30,34 +38,36 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     A checkpoint is written beside its place, and replaces the old one once it is on the disk.
     A save in passing leaves that wait to a thread, and writes one file for all its names.
+    Files are always replaced in the order of the saves, so a kill leaves a state that once held.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self._flushing: Future[None] | None = None
+        self._held: list[tuple[Any, list[Path]]] = []
+        self._written_at = -math.inf
         self._linked: dict[Path, Path] = {}
         """For each name that may still share a file with another, that other."""
 
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
-        if not all(each.sum().isfinite() for each in checkpoint["state_dict"].values()):
+        weights = checkpoint["state_dict"].values()
+        if not all(each.sum().isfinite() for each in weights):
             raise DivergedError("Training diverged to infinity. Lower `model.learning_rate`.")
-        self._wait()
-        path, in_passing = Path(path), isinstance(storage_options, InPassing)
-        copies = storage_options.copies if in_passing else ()
-        for stale in path.parent.glob(".*.partial.*"):  # Left by a run that was killed.
-            stale.unlink(missing_ok=True)
-        with ExitStack() as moves:
-            *others, partial = (moves.enter_context(replacing(each)) for each in (*copies, path))
-            _write(checkpoint, partial)
-            for other in others:
-                _link(partial, other)
-            self._linked |= dict.fromkeys(copies, path)
-            if in_passing and partial.stat().st_size >= LARGE:
-                self._flushing = (pool := ThreadPoolExecutor(1)).submit(moves.pop_all().close)
-                pool.shutdown(wait=False)
+        in_passing = isinstance(storage_options, InPassing)
+        copies, may_wait = storage_options if in_passing else InPassing()
+        paths = [Path(path), *copies]
+        self._held = [(old, [it for it in names if it not in paths]) for old, names in self._held]
+        self._held = [each for each in self._held if each[1]]
+        small = 2 * sum(each.nbytes for each in weights) <= MOST_HELD  # Adagrad doubles them.
+        if may_wait and small and time.monotonic() < self._written_at + SOON:
+            self._held.append((apply_to_collection(checkpoint, Tensor, Tensor.clone), paths))
+        else:
+            self._write_held()
+            self._write(checkpoint, paths, in_passing)
 
     def teardown(self) -> None:
         """Finish all saves. Each name gets a file of its own, so that an edit changes only one."""
+        self._write_held()
         self._wait()
         while self._linked:
             copy, path = self._linked.popitem()
@@ -65,13 +75,33 @@ class AtomicCheckpointIO(TorchCheckpointIO):
                 with replacing(copy) as partial:
                     shutil.copyfile(path, partial)
 
+    def _write_held(self) -> None:
+        held, self._held = self._held, []
+        for checkpoint, paths in held:
+            self._write(checkpoint, paths, in_passing=True)
+
+    def _write(self, checkpoint: Any, paths: list[Path], in_passing: bool) -> None:
+        self._wait()
+        for stale in paths[0].parent.glob(".*.partial.*"):  # Left by a run that was killed.
+            stale.unlink(missing_ok=True)
+        with ExitStack() as moves:  # It leaves the last first.
+            *others, partial = (moves.enter_context(replacing(each)) for each in paths[::-1])
+            _dump(checkpoint, partial)
+            for other in others:
+                _link(partial, other)
+            self._linked |= dict.fromkeys(paths[1:], paths[0])
+            if in_passing and partial.stat().st_size >= LARGE:
+                self._flushing = (pool := ThreadPoolExecutor(1)).submit(moves.pop_all().close)
+                pool.shutdown(wait=False)
+        self._written_at = time.monotonic()
+
     def _wait(self) -> None:
         flushing, self._flushing = self._flushing, None
         if flushing:
             flushing.result()
 
 
-def _write(checkpoint: Any, path: Path) -> None:
+def _dump(checkpoint: Any, path: Path) -> None:
     with path.open("wb") as file:
         try:
             torch.save(checkpoint, file)

@@ -3,6 +3,7 @@
 import errno
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from samples import assert_same, clicks
 
 from fm_lightning import FM, Table, fit
+from fm_lightning.experiment import saving
 
 FOLDER = Path("runs/a/version_0/checkpoints")
 
@@ -83,3 +85,34 @@ def test_a_disk_that_fails_meanwhile_is_an_error_and_leaves_the_earlier_checkpoi
     with pytest.raises(OSError, match=r"No space left.*best\.ckpt"):
         run()
     assert [torch.load(path)["global_step"] for path in FOLDER.iterdir()] == [0]
+
+
+@pytest.mark.parametrize("ending", ["whole", "failing", "saving often"])
+def test_quick_validations_within_an_epoch_leave_the_files_that_saving_each_would(
+    monkeypatch, ending
+):
+    def fail(trainer, _):
+        if ending == "failing" and trainer.global_step > 20:
+            raise KeyError
+
+    def files(soon):
+        monkeypatch.setattr("fm_lightning.experiment.saving.SOON", soon)
+        options = {"val_check_interval": 2, "max_epochs": 1, "patience": None, "final": False}
+        options |= {"name": str(soon), "save_minutes": 0 if ending == "saving often" else 5}
+        model, data = FM(10, 3.0, 0, 0), Table(clicks(), "clicked", batch_size=60)
+        with suppress(KeyError):
+            fit(model, data, callbacks=LambdaCallback(on_validation_start=fail), **options)
+        saved = [
+            torch.load(f"runs/{soon}/version_0/checkpoints/{it}.ckpt") for it in ("best", "last")
+        ]
+        return [
+            (it["global_step"], it["state_dict"], it["optimizer_states"][0]["state"])
+            for it in saved
+        ]
+
+    dumps, real = [], saving._dump
+    monkeypatch.setattr(saving, "_dump", lambda *given: (dumps.append(1), real(*given)))
+    expected, count = files(0), len(dumps)
+    assert 0 < expected[0][0] < expected[1][0]
+    assert_same(files(999), expected)
+    assert len(dumps) - count <= (count if ending == "saving often" else 3) <= count
