@@ -39,12 +39,12 @@ accuracy: .venv/installed .venv-peers/installed
 	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt
 	touch $@
 
-# Each lower bound of pyproject.toml as a pin, and torch as in constraints.txt.
+# Each lower bound of pyproject.toml as a pin, and torch and Triton as in constraints.txt.
 .venv-lowest/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv --clear .venv-lowest
-	grep -oE '"[a-z-]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | grep -vE '"(torch|setuptools)>' \
+	grep -oE '"[a-z-]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | grep -vE '"(torch|triton|setuptools)>' \
 		| sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-lowest/pins.txt
-	grep '^torch==' constraints.txt >> .venv-lowest/pins.txt
+	grep -E '^(torch|triton)==' constraints.txt >> .venv-lowest/pins.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/pins.txt --editable '.[dev]'
 	touch $@
 

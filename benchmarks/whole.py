@@ -58,13 +58,13 @@ def with_xlearn(path, work, rate, penalty):
     indices, labels = as_indices(frame, parts[0]), frame.label.to_numpy()
     files = [f"{work}/whole-{name}.svm" for name in ("train", "val", "test")]
     for file, rows in zip(files, parts, strict=True):
+        Path(f"{file}.bin").unlink(missing_ok=True)  # What xLearn has cached of an earlier run.
         write_lines(file, np.where(labels[rows], "1", "0"), indices[rows], ":1")
     model = xlearn.create_fm()
     model.setTrain(files[0])
     model.setValidate(files[1])
     model.setTest(files[2])
     model.disableNorm()
-    model.setNoBin()
     settings = {"task": "binary", "metric": "auc", "k": RANK, "nthread": THREADS}
     model.fit(settings | {"lr": float(rate), "lambda": float(penalty)}, f"{work}/whole.model")
     model.predict(f"{work}/whole.model", f"{work}/whole.out")

@@ -88,9 +88,10 @@ class Batch(NamedTuple):
     """For a kernel that gathers by itself: the batch's rows, among all that `indices` and `values`
     then hold."""
 
-    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+    def to(self, device: torch.device) -> "Batch":
         if self.labels.device == device:
             return self
+        non_blocking = self.labels.is_cpu  # A GPU's later work waits for the copy by itself.
         return self.packed(len(self.labels)).apply(
             lambda each: each.to(device, non_blocking=non_blocking)
         )

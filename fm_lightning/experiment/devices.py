@@ -28,8 +28,10 @@ def with_device(options: dict[str, Any], model: Model, start: Start) -> dict[str
     """The Trainer's options, with `auto` settled as "cpu" or "cuda"."""
     if options.get("accelerator", "auto") != "auto":
         return options
-    possible = torch.cuda.is_available() and not model.sweeps_per_epoch
-    several = options.get("devices", 1) not in (1, "1", "auto") or options.get("num_nodes", 1) > 1
+    needed = int(devices) if str(devices := options.get("devices", 1)).isdecimal() else 1
+    possible = torch.cuda.is_available() and torch.cuda.device_count() >= needed
+    possible &= not model.sweeps_per_epoch
+    several = devices not in (1, "1", "auto") or options.get("num_nodes", 1) > 1
     wanted = model.backend_name == "triton" or several  # Or processes might not agree.
     on_gpu = (
         possible and model.backend_name != "numba" and (wanted or _gpu_wins(options, model, start))

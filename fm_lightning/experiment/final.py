@@ -57,13 +57,18 @@ class Schedule(Callback):
         self.on_train_batch_end(trainer, model)  # It may have been saved at its very end.
 
     def on_train_batch_start(self, trainer: Trainer, model: Any, *_: Any) -> None:
-        groups, left = trainer.optimizers[0].param_groups, self.epochs - model.epochs_done
+        groups, left = trainer.optimizers[0].param_groups, self.epochs - self._done(model)
         self.rates = self.rates or [group["lr"] for group in groups]
         for group, rate in zip(groups, self.rates, strict=True):
             group["lr"] = rate if left > self.settling else rate * max(0, left) / self.settling / 3
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:
-        trainer.should_stop |= model.epochs_done >= self.epochs
+        trainer.should_stop |= self._done(model) >= self.epochs
+
+    def _done(self, model: Model) -> float:
+        """The epochs up to where the longest call would have ended, so that all backends agree."""
+        stride = model.data.batch_size * min(self.most_steps, model.longest_call)
+        return model.cursor.epoch + model.cursor.row // stride * stride / model.rows_in_epoch
 
 
 def final_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -95,6 +95,11 @@ class Model(Network):
             self.meet(data)
         self._feed()
 
+    @property
+    def longest_call(self) -> int:
+        """Schedules and validations keep to multiples of so many steps, with any backend."""
+        return 1
+
     @abstractmethod
     def calls(self) -> tuple[int, bool]:
         """How many steps one call of `training_step` takes, and whether it gathers its rows."""

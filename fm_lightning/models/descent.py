@@ -62,7 +62,6 @@ class GradientModel(Model):
 
     @property
     def longest_call(self) -> int:
-        """The most steps in one call, with any backend or callbacks."""
         trainer: Any = self.trainer
         shape = self.data.sizes[TRAIN], len(self.encoder.fields)
         return steps_in_a_call(self.data.batch_size, trainer.log_every_n_steps, *shape)

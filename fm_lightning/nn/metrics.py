@@ -95,7 +95,7 @@ class GroupAUROC(Metric):
         self.rows.append(torch.stack([each.double() for each in columns], 1))
 
     def compute(self) -> Tensor:
-        rows = dim_zero_cat(self.rows)
+        rows = dim_zero_cat(self.rows).cpu()  # A GPU's weighted `bincount` is not deterministic.
         _, group = rows[:, 0].unique(return_inverse=True)
         _, rank = rows[:, 1].unique(return_inverse=True)
         # One entry for each score within each group, in ascending order.

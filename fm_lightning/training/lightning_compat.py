@@ -18,6 +18,7 @@ FALSE_ALARMS = (
     "Total length of `list` across ranks is zero",  # There are no validation rows.
     r".*isinstance\(treespec, LeafSpec\)",  # Between Lightning and PyTorch.
     r"It is recommended to use `self.log\(.*sync_dist=True",  # The Metrics have synced.
+    "This instance was constructed with capturable=True",  # For the steps before a capture.
     ".*WeightAveraging doesn't support sharding",
 )
 """Warnings of trouble that is ruled out here, or that no user can act on."""

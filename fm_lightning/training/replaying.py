@@ -9,6 +9,7 @@ import gc
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,7 +52,10 @@ class ReplayStepper(Stepper):
     recordings: dict[Hashable, Recording] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.rates = [self.single.table.bias.new_zeros(()) for _ in self.optimizer.param_groups]
+        bias = self.single.table.bias
+        # PyTorch's own stream for captures is on whichever GPU the process used first.
+        self.stream = torch.cuda.Stream(bias.device) if bias.is_cuda else None
+        self.rates = [bias.new_zeros(()) for _ in self.optimizer.param_groups]
 
     def step(self, batch: Batch) -> Step:
         batch = batch.packed(self.batch_size)
@@ -84,10 +88,7 @@ class ReplayStepper(Stepper):
             masks.planned = iter(places.unbind())
         gc.disable()  # Freeing an earlier fit's graph during a capture would break it.
         try:
-            with (
-                _on_stream_of(inputs.labels),
-                torch.cuda.graph(graph, pool, capture_error_mode="thread_local"),
-            ):
+            with _capturing(graph, pool, self.stream):
                 recording.outputs = self._take_steps(inputs)
             recording.graph, recording.inputs = graph, _tensors(inputs)
             recording.kept = [each.drawn for each in self.masks]
@@ -135,9 +136,12 @@ class ReplayStepper(Stepper):
 
 
 @contextmanager
-def _on_stream_of(tensor: Tensor) -> Iterator[None]:
-    """Go back to the present stream afterwards. A capture that fails would leave its own set."""
-    with torch.cuda.stream(torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None):
+def _capturing(graph: "torch.cuda.CUDAGraph", pool: Any, stream: Any) -> Iterator[None]:
+    """The outer block restores the present stream, which a capture that fails would not."""
+    with (
+        torch.cuda.stream(None if stream is None else torch.cuda.current_stream(stream.device)),
+        torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+    ):
         yield
 
 

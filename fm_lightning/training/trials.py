@@ -89,7 +89,7 @@ class Trials:
         for batches in epochs:
             table.train()
             for batch in batches:
-                stepper.step(batch.to(table.bias.device, non_blocking=True))
+                stepper.step(batch.to(table.bias.device))
             yield table.eval()
 
     def _stepper(self, table: EmbeddingTable, rate: float) -> Stepper:

@@ -194,7 +194,8 @@ def test_tf32_is_on_during_a_gpu_s_step_and_off_after_it_even_if_it_fails(monkey
 
 @pytest.fixture
 def mocked_gpu(monkeypatch):
-    """One with 2 GB, beside 8 threads."""
+    """Two with 2 GB each, beside 8 threads."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     monkeypatch.setattr(devices, "triton_trouble", lambda _: None)
@@ -215,6 +216,7 @@ def mocked_gpu(monkeypatch):
         (DeepFM(hidden=[400] * 3), 720_000, 99, {}, "cuda"),
         (BayesianFM(), 40_000_000, 99, {}, "cpu"),
         (FM(), 1000, 99, {"devices": 2}, "cuda"),
+        (FM(), 1000, 99, {"devices": 3}, "cpu"),
     ],
 )
 def test_auto_takes_a_mocked_gpu_only_for_a_long_fit_that_it_has_room_for(

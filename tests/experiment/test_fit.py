@@ -127,6 +127,12 @@ def test_an_interrupted_final_fit_resumes_to_the_same_weights(log, monkeypatch, 
     assert {path.stem for path in saved.iterdir()} - {"start"} == {"best", "last", "final"}
 
 
+def test_the_final_weights_do_not_depend_on_how_many_steps_a_call_takes(log):
+    models = (FM(10, 0.05, 1e-4, 1e-4, backend) for backend in ("numba", "torch"))
+    finals = (weights(fit(model, log(batch_size=128), **QUICK).final) for model in models)
+    torch.testing.assert_close(*finals, rtol=0, atol=1e-4)
+
+
 def test_a_run_that_is_extended_gets_the_final_weights_of_an_unbroken_one(log):
     fit(FM(), log(), name="a", max_epochs=1, logger=False)
     extended = fit(FM(), log(), name="a", ckpt_path="last", **QUICK)

@@ -113,6 +113,7 @@ def test_quick_validations_within_an_epoch_leave_the_files_that_saving_each_woul
     dumps, real = [], saving._dump
     monkeypatch.setattr(saving, "_dump", lambda *given: (dumps.append(1), real(*given)))
     expected, count = files(0), len(dumps)
-    assert 0 < expected[0][0] < expected[1][0]
+    assert 0 < expected[0][0] < 24
+    assert expected[1][0] == (20 if ending == "failing" else 24)
     assert_same(files(999), expected)
     assert len(dumps) - count <= (count if ending == "saving often" else 3) <= count

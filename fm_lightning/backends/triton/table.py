@@ -110,4 +110,5 @@ def _cells(batch: Batch) -> Cells:
 def try_a_kernel(device: str) -> None:
     """Raise if Triton cannot run there. It needs a C compiler, and a GPU that it supports."""
     indices, owners = torch.zeros(2, 16, dtype=torch.int32, device=device)
-    kernels.claim[(1,)](indices, owners, 16, 256)
+    with torch.cuda.device_of(indices):
+        kernels.claim[(1,)](indices, owners, 16, 256)
