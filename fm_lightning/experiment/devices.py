@@ -21,21 +21,23 @@ CPU_CELL, CPU_WEIGHT, CPU_DENSE_STEP = 1.2e-8, 5e-11, 7e-4
 CPU_GAIN = 0.5
 """So many threads are this power of their number as fast."""
 GPU_START, GPU_CELL, GPU_WEIGHT, HOST_ROW = 7.0, 4e-10, 1e-13, 3e-8
+"""Seconds to start CUDA, for that feature and weight on a GPU, and for a row on the host."""
 GPU_STEP, GPU_DENSE_STEP, GPU_PYTORCH_STEP = 5e-5, 2.4e-4, 4e-3
+"""Seconds for a replayed step without and with dense layers, and more if there is no Triton."""
 
 
 def with_device(options: dict[str, Any], model: Model, start: Start) -> dict[str, Any]:
     """The Trainer's options, with `auto` settled as "cpu" or "cuda"."""
     if options.get("accelerator", "auto") != "auto":
         return options
-    needed = int(devices) if str(devices := options.get("devices", 1)).isdecimal() else 1
-    possible = torch.cuda.is_available() and torch.cuda.device_count() >= needed
-    possible &= not model.sweeps_per_epoch
+    devices = options.get("devices", 1)
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    too_few = gpus < (int(devices) if str(devices).isdecimal() else 1)
+    if too_few or model.sweeps_per_epoch or model.backend_name == "numba":
+        return options | {"accelerator": "cpu"}
+    # Several processes take their GPUs with no estimate, on which they might not agree.
     several = devices not in (1, "1", "auto") or options.get("num_nodes", 1) > 1
-    wanted = model.backend_name == "triton" or several  # Or processes might not agree.
-    on_gpu = (
-        possible and model.backend_name != "numba" and (wanted or _gpu_wins(options, model, start))
-    )
+    on_gpu = several or model.backend_name == "triton" or _gpu_wins(options, model, start)
     return options | {"accelerator": "cuda" if on_gpu else "cpu"}
 
 

@@ -146,7 +146,9 @@ def _train(trainer: Trainer, model: Model, data: DataModule, path: Path | None, 
         report.say("It had ended already. To go on, raise max_epochs or patience.")
 
 
-def _test(trainer: Trainer, model: Model, origin: Model, data: DataModule, options: Any) -> Metrics:
+def _test(
+    trainer: Trainer, model: Model, origin: Model, data: DataModule, options: dict[str, Any]
+) -> Metrics:
     """Test the model beside the one it started from, if that was trained, and show the result."""
     old, folder = {}, Path(trainer.default_root_dir)
     if origin.trained:

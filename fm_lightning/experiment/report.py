@@ -1,7 +1,7 @@
 """What a run prints before and after its work."""
 
 from collections.abc import Iterable
-from typing import Any, TextIO
+from typing import TextIO
 
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -30,7 +30,9 @@ def describe(data: DataModule, warm: bool = False) -> str:
     return text
 
 
-def results(model: Model, data: DataModule, stage: str, metrics: Metrics, old: Any = None) -> str:
+def results(
+    model: Model, data: DataModule, stage: str, metrics: Metrics, old: Metrics | None = None
+) -> str:
     """The model's metrics beside any old model's, and those of a constant prediction."""
     columns, (rows, split) = model.task.titles, STAGES[stage]
     lines = [f"\n{rows} rows of {data.split_title(split)}"]

@@ -49,7 +49,9 @@ def make_trainer(
         raise InputError(f"The Trainer's options: {error}") from None
 
 
-def early_stopping(data: DataModule, options: Any, patience: int | None) -> list[Callback]:
+def early_stopping(
+    data: DataModule, options: dict[str, Any], patience: int | None
+) -> list[Callback]:
     """The callbacks that decide how often a fit validates, and when it stops."""
     require(patience is None or patience >= 1, "command.patience", patience, "at least 1, or null")
     times = min(max(data.sizes[TRAIN] // ROWS_BETWEEN_VALIDATIONS, 1), MOST_VALIDATIONS)

@@ -72,10 +72,8 @@ def _gather(threads: int, order: np.ndarray, sources: Any, targets: Any) -> None
     """One step's rows stay in the cache, where those of a whole call would not."""
     (indices, values), (their_indices, their_values) = sources, targets
     for thread in prange(threads):
-        start, stop = (
-            len(order) * int64(thread) // threads,
-            len(order) * (int64(thread) + 1) // threads,
-        )
+        start = len(order) * int64(thread) // threads
+        stop = len(order) * (int64(thread) + 1) // threads
         _copy_rows(order[start:stop], indices, their_indices[start:stop])
         _copy_rows(order[start:stop], values, their_values[start:stop])
 
@@ -84,11 +82,8 @@ def _gather(threads: int, order: np.ndarray, sources: Any, targets: Any) -> None
 def _copy_rows(order: np.ndarray, source: np.ndarray, target: np.ndarray) -> None:
     width = source.shape[1]
     for row in range(len(order) if width else 0):
-        later, here, there = (
-            source[order[min(row + AHEAD, len(order) - 1)]],
-            target[row],
-            source[order[row]],
-        )
+        later = source[order[min(row + AHEAD, len(order) - 1)]]
+        here, there = target[row], source[order[row]]
         for at in range(0, width + LANES - 1, LANES):
             will_read(later, min(at, width - 1), at)
         for cell in range(uint64(width)):

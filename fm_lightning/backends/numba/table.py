@@ -57,10 +57,9 @@ class KernelTable(DeferredTable):
     def train_fm(
         self, batch: Batch, task: Task, batch_size: int, squares: Sequence[Tensor], rate: float
     ) -> tuple[Tensor, Tensor]:
-        weights = (
-            np.ones(len(batch.labels), "f") if batch.weights is None else batch.weights.numpy()
-        )
-        raw, steps = torch.empty_like(batch.labels), -(-len(weights) // batch_size)
+        rows = len(batch.labels)
+        weights = np.ones(rows, np.float32) if batch.weights is None else batch.weights.numpy()
+        raw, steps = torch.empty_like(batch.labels), -(-rows // batch_size)
         order = np.zeros(0, np.int64) if batch.order is None else batch.order.numpy()
         fm.train(
             ZERO, self._cells(batch), order, task.targets(batch.labels).numpy(),
@@ -107,11 +106,8 @@ class KernelTable(DeferredTable):
         return Adagrad._make([*arrays, self.inverse_frequency.numpy(), paired, *settings])
 
     def _scratch(self, batch: Batch, rows: int) -> ThreadScratch:
-        rows, lists = (
-            min(rows, len(batch.labels)),
-            0 if batch.lists is None else batch.lists.starts.shape[1],
-        )
-        most = cells = (rows,) * (len(self.sizes) - lists)
+        rows = min(rows, len(batch.labels))
+        most = cells = (rows,) * batch.indices.shape[1]
         if batch.lists:
             items = (batch.lists.stops.numpy() - batch.lists.starts.numpy()).sum(0).tolist()
             most, cells = (*most, *items), (*cells, *(n * rows // len(batch.labels) for n in items))
