@@ -14,9 +14,29 @@ from fm_lightning.cli.main import main
 
 
 @pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
+def _in_a_scratch_folder(request, tmp_path, tmp_path_factory, monkeypatch):
+    """Tests of the same generated files share a cache, so that those are prepared once."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FM_LIGHTNING_CACHE", str(tmp_path_factory.mktemp("cache")))
+    shared = tmp_path_factory.getbasetemp() / "shared_cache"
+    is_own = {"movielens_root", "click_log", "two_days"}.isdisjoint(request.fixturenames)
+    monkeypatch.setenv("FM_LIGHTNING_CACHE", f"{tmp_path}.cache" if is_own else str(shared))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _parsers_are_built_once():
+    """Reading the Trainer's signature is a fifth of a small fit's time."""
+    from fm_lightning.cli.training import TrainingCLI
+
+    def reuse(cli, *arguments):
+        if cli.command not in parsers:
+            build(cli, *arguments)
+            parsers[cli.command] = cli.parser
+        cli.parser = parsers[cli.command]
+
+    parsers, build = {}, TrainingCLI.setup_parser
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TrainingCLI, "setup_parser", reuse)
+        yield
 
 
 @pytest.fixture(autouse=True)

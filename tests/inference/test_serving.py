@@ -245,23 +245,29 @@ def test_optimizer_state_follows_its_value():
     assert (sums(again, "101")[1] > sums(fitter, "101")[1]).all()
 
 
+@pytest.fixture(scope="module")
+def two_days(tmp_path_factory):
+    paths = [tmp_path_factory.mktemp("day") / "generated.tsv" for _ in range(2)]
+    for seed, (path, rows) in enumerate(zip(paths, (8000, 4000), strict=True)):
+        write_click_log(path, rows, seed, header=COLUMNS)
+    return paths
+
+
 @every_model
-def test_on_a_second_day_it_beats_that_day_alone(cli, refusal, kind):
-    for seed, rows in enumerate((8000, 4000)):
-        write_click_log(Path(f"day{seed}.tsv"), rows, seed, header=COLUMNS)
+def test_on_a_second_day_it_beats_that_day_alone(cli, refusal, kind, two_days):
     options = ["fit", "--name=a", *small(kind), "--data=Table", "--data.label=label", "--data.path"]
     options[2:2] = ["--model=BayesianFM", "--model.prior=0.001"] * (kind not in GRADIENT_MODELS)
-    cli(*options, "day0.tsv")
+    cli(*options, two_days[0])
     old = Path("runs/a/version_0/checkpoints/best.ckpt")
     content = old.read_bytes()
-    cli(*options, "day1.tsv")
-    assert "old model" in cli(*options, "day1.tsv", "--warm_start", old).out
+    cli(*options, two_days[1])
+    assert "old model" in cli(*options, two_days[1], "--warm_start", old).out
     alone, warm = (json.loads(Path(f"runs/a/version_{n}/metrics.json").read_text()) for n in (1, 2))
     assert warm["test/bce"] < alone["test/bce"]
     cli(
         "fit", "--config=runs/a/version_2/config.yaml", "--ckpt_path=last", "--trainer.max_epochs=3"
     )
-    warm_start = [*options, "day1.tsv", "--warm_start", old]
+    warm_start = [*options, two_days[1], "--warm_start", old]
     assert "other fields" in refusal(*warm_start, "--data.fields.C1", "hashed")
     assert "rank" in refusal(
         *warm_start, "--model.rank" if kind in GRADIENT_MODELS else "--model.folded_rank", 3
