@@ -65,7 +65,8 @@ def choose_prior(start: Start) -> float:
             rest, fold = split_into_folds(train)[0]
             train, margin = train.take(rest), 2 * MARGIN
         loss = _trial(start, train, fold, tried := prior)
-        while tried < 0.5:
+        # With fewer clicks than fields, a bolder prior can win a trial only by luck.
+        while tried < (0.5 if clicks >= fields else usual):
             tried = usual if tried < usual else min(1, 10 * tried)
             if (raised := _trial(start, train, fold, tried)) >= loss:
                 break

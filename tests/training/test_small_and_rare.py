@@ -1,6 +1,7 @@
 """A model is never ruined by its own defaults, and a doubtful result says so."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from samples import clicks, fit, fit_table
@@ -49,6 +50,15 @@ def test_a_part_of_the_sweep_stays_within_its_limits(shape):
 def test_caution_does_not_hide_a_clear_signal_in_a_small_table():
     results = judge(Shape(6, 600, 3, 0.3, 2, "shuffled"))
     assert max(each.loss for each in results) < 0.9
+
+
+def test_with_fewer_clicks_than_fields_no_lucky_trial_raises_the_prior(monkeypatch):
+    monkeypatch.setattr("fm_lightning.training.sampling._trial", lambda *given: -1e6 * given[-1])
+    rows = pd.DataFrame(np.random.default_rng(0).integers(0, 2, (60, 41))).add_prefix("c")
+    wide, narrow = (
+        fit(BayesianFM, Table(it, "c0"), sweeps=4)[0] for it in (rows, rows.iloc[:, :4])
+    )
+    assert (wide.chosen["prior"], narrow.chosen["prior"]) == (0.001, 1)
 
 
 def test_the_logit_of_a_posterior_with_far_out_predictions_gives_its_chances():
