@@ -25,15 +25,18 @@ def environment():
 
 
 def job(python, script, *words):
-    """What the script prints last, with the seconds of its `process` if that is a dict."""
-    start = time.perf_counter()
     done = subprocess.run(
         [python, HERE / script, *map(str, words)], env=environment(), capture_output=True, text=True
     )
     if done.returncode:
         sys.exit(f"{script} {words[0]} failed:\n{done.stderr[-2000:]}")
-    result = json.loads(done.stdout.splitlines()[-1])
-    return result | {"process": time.perf_counter() - start} if isinstance(result, dict) else result
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def timed(side, *words, **options):
+    """A job's result, with the seconds of its whole `process`."""
+    start = time.perf_counter()
+    return side(*words, **options) | {"process": time.perf_counter() - start}
 
 
 def ours(*words, cold=False):

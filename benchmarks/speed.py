@@ -12,7 +12,7 @@ from functools import cache
 from statistics import median
 
 import torch
-from harness import HERE, WORK, environment, header, ours, peer, row, spread
+from harness import HERE, WORK, environment, header, ours, peer, row, spread, timed
 
 from fm_lightning.datasets.criteo import CATEGORIES, COLUMNS
 from fm_lightning.datasets.generated import write_click_log
@@ -85,11 +85,11 @@ def whole_command():
         "Vowpal Wabbit": ("with_vowpal_wabbit", LOG, WORK),
     }
     for name, words in jobs.items():
-        mine = ours("whole", WORK, LOG, "--final=false", cold=True)
-        theirs = peer(*words, script="whole.py")
+        mine = timed(ours, "whole", WORK, LOG, "--final=false", cold=True)
+        theirs = timed(peer, *words, script="whole.py")
         pairs = [(mine["process"], theirs["process"])]
         compare("The whole command, raw file to tested FM", name, pairs, (mine, theirs))
-    seconds = ours("whole", WORK, LOG, cold=True)["process"]
+    seconds = timed(ours, "whole", WORK, LOG, cold=True)["process"]
     row("The same with the final weights", "", duration(seconds), "", "", "")
 
 
