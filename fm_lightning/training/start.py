@@ -40,7 +40,7 @@ class Start:
             encoder = model.encoder if resumed else data.extended(model.encoder)
         else:
             encoder = data.encoder
-        refuse_if_too_large(encoder.size, model.rank, choose_backend("auto"))
+        refuse_if_too_large(encoder.size, model.rank, choose_backend("torch"))  # It takes least.
         encoded, provenance = data.encoded(encoder), data.provenance(encoder, with_validation)
         if not encoded.spread > 0:
             raise InputError(f"The training rows of {data.title} all have one label, or no weight.")
