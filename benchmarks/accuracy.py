@@ -3,14 +3,16 @@
 python benchmarks/accuracy.py [WORD ...]
 
 With words, only the rows whose data set or model has one of them. MovieLens is downloaded. The
-Criteo, Adult and Avazu samples may not be redistributed: they are used if FM_LIGHTNING_TEST_DATA
-names a folder with criteo/criteo-28k.txt, tables/adult.csv and tables/avazu.csv.
+other files are not ours to pass on: each is used if it is there, at its path in DATA from the
+folder that FM_LIGHTNING_TEST_DATA names.
 """
 
+import hashlib
 import json
 import os
 import sys
 from pathlib import Path
+from statistics import median
 
 import pyarrow.parquet
 from harness import HERE, WORK, header, ours, peer, row, spread
@@ -30,14 +32,18 @@ DATA = {
         {"path": FOLDER / "tables/adult.csv", "label": "income", "positive": ">50K"},
     ),
     "Avazu, 10k rows": ("Table", {"path": FOLDER / "tables/avazu.csv", "label": "click"}),
+    "Coupons": ("Table", {"path": FOLDER / "tables/coupons.csv", "label": "Y"}),
+    "Generated, 500 × 80": ("Table", {"path": FOLDER / "../cases/wide500.csv", "label": "y"}),
+    "Generated, one pair": ("Table", {"path": FOLDER / "../cases/pair_noise.csv", "label": "y"}),
     "Generated pairs": ("Table", {"path": GENERATED, "label": "clicked"}),
 }
-PEERS = {"Logistic regression": "logistic", "myFM": "myfm_gibbs", "CatBoost": "catboost_trees"}
+PEERS = {"CatBoost": "catboost_trees", "LightGBM": "lightgbm_trees"}
+PEERS |= {"Logistic regression": "logistic", "myFM": "myfm_gibbs"}
 CONFIGS = {
-    "MovieLens, ids": ["fm"],
-    "MovieLens, context": ["fm_context", "deepfm_context", "bayesian_fm_context"],
-    "Criteo, 28k rows": ["deepfm_criteo", "deepfm_criteo_classic"],
+    "MovieLens, context": ["bayesian_fm_context"],
+    "Criteo, 28k rows": ["deepfm_criteo_classic"],
 }
+"""The other shipped configs are a model's defaults."""
 
 
 def report(data, model, run, *words):
@@ -45,7 +51,7 @@ def report(data, model, run, *words):
         results = run(*words)
         first, second = ("rmse", "mae") if "rmse" in results[0] else ("auroc", "bce")
         figures = (spread([each[name] for each in results], "{:.4f}") for name in (first, second))
-        row(data, model, *figures)
+        row(data, model, *figures, f"{median(each['cpu'] for each in results):.1f}")
 
 
 def with_our_features(name, kind, settings, history="{}"):
@@ -57,7 +63,7 @@ def tuned(*options):
     """With the settings that 30 trials of `tune` find."""
     places = f"--trainer.default_root_dir={WORK}/runs", f"--output={WORK}/tuned.yaml"
     ours("watched", "tune", *options, *places)
-    return ours("measure", WORK, SEEDS, "--config", WORK / "tuned.yaml")
+    return ours("measure_whole", WORK, SEEDS, "--config", WORK / "tuned.yaml")
 
 
 def config(name):
@@ -67,8 +73,12 @@ def config(name):
 if __name__ == "__main__":
     WORK.mkdir(exist_ok=True)
     pyarrow.parquet.write_table(interacting_table(), GENERATED)
-    measure = "measure", WORK, SEEDS
-    header("Data", "Model", "Test AUROC", "Log loss")
+    measure = "measure_whole", WORK, SEEDS
+    header("Data", "File", "SHA-256")
+    for data, (_, settings) in DATA.items():
+        if (path := settings.get("path", FOLDER / "ml-100k/u.data")).exists():
+            row(data, path.name, hashlib.sha256(path.read_bytes()).hexdigest()[:16])
+    header("Data", "Model", "Test AUROC", "Log loss", "CPU seconds")
     for data, (kind, settings) in DATA.items():
         if not settings.get("path", HERE).exists():
             continue
@@ -89,7 +99,7 @@ if __name__ == "__main__":
     for context in ("ids", "context"):
         chosen = "--model=FM", *options[::-1], f"--data.context={str(context == 'context').lower()}"
         report(f"MovieLens, {context}, split by time", "FM", ours, *measure, *chosen)
-    header("Data", "Model", "Test RMSE", "MAE")
+    header("Data", "Model", "Test RMSE", "MAE", "CPU seconds")
     options = f"--data.root={FOLDER}", "--data.task=regression", "--data.fold=1"
     name = "bayesian_fm_context"
     report("MovieLens, fold 1", f"{name}.yaml", ours, *measure, *config(name), *options)

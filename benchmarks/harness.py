@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 HERE = Path(__file__).parent
-WORK = HERE / "work"
+WORK = Path(os.environ.get("WORK", HERE / "work"))
 CACHE = WORK / "cache"
 PEERS_PYTHON = os.environ.get("PEERS_PYTHON", str(HERE.parent / ".venv-peers/bin/python"))
 THREADS = os.environ.get("THREADS", "2")

@@ -6,6 +6,7 @@ Training goes through the real command line, with its TensorBoard logging and ch
 import json
 import math
 import pickle
+import shutil
 import sys
 import threading
 import time
@@ -21,10 +22,12 @@ from scipy import sparse
 
 import fm_lightning
 from fm_lightning import FM, Criteo, DeepFM, Predictor, Table
-from fm_lightning.bayes.design import Design
+from fm_lightning.bayes import design as designs
 from fm_lightning.cli.main import main
+from fm_lightning.data.cache import cache_root
 from fm_lightning.datasets.criteo import CATEGORIES, COLUMNS
 from fm_lightning.features.parsing import as_ids, as_numbers
+from fm_lightning.training.sampling import prior_runs
 from fm_lightning.training.steppers import Step, Stepper
 
 EPOCHS = []
@@ -218,16 +221,28 @@ def shapes(work):
 def measure(work, seeds, *options):
     """The test figures and the seconds of `Trainer.fit`, for each seed."""
     root, results = Path(work, "runs", str(time.time_ns())), []
-    options = [*options, "--final=false", "--name", "run", "--trainer.default_root_dir", str(root)]
+    options = ["--final=false", *options, "--name", "run", "--trainer.default_root_dir", str(root)]
     for seed in range(int(seeds)):
+        start, before = time.process_time(), len(EPOCHS)
         main(
             ["fit", *options, f"--seed_everything={seed}", f"--trainer.callbacks={__name__}.Whole"]
         )
+        times = {"seconds": EPOCHS[before], "cpu": time.process_time() - start}
         figures = json.loads((root / f"run/version_{seed}/metrics.json").read_text())
-        results.append(
-            {k[5:]: v for k, v in figures.items() if k[:5] == "test/"} | {"seconds": EPOCHS[-1]}
-        )
+        results.append({k[5:]: v for k, v in figures.items() if k[:5] == "test/"} | times)
+        if "--final=true" in options:
+            shutil.rmtree(cache_root())
     return results
+
+
+def measure_whole(work, seeds, *options):
+    """With all that a user waits for: reading, plots and the final weights.
+
+    One step before them does the remaining imports, and loads the kernels.
+    """
+    measure(work, 1, *options, "--trainer.max_steps=1")
+    shutil.rmtree(cache_root())
+    return measure(work, seeds, *options, "--final=true")
 
 
 def hand_over_table(work, kind, settings, history):
@@ -236,14 +251,24 @@ def hand_over_table(work, kind, settings, history):
     encoder, rows = data.encoder, data.encoded(data.encoder).splits
     names = list(encoder.fields)
     pairs = [(names.index(a), names.index(b)) for a, b in json.loads(history).items()]
-    design = Design(rows, encoder.sizes, pairs)
+    known, history = sum(data.sizes[:2]), designs._history
+
+    def without_test_rows(*fields):
+        return history(*(each._replace(entities=each.entities[:known]) for each in fields))
+
+    with mock.patch.object(designs, "_history", without_test_rows):
+        design = designs.Design(rows, encoder.sizes, pairs, levels=prior_runs(encoder))
     groups = np.arange(len(design.group_sizes)).repeat(design.group_sizes)
+    held = np.concatenate([block.columns for block in design.blocks])
+    groups[held] = np.unique(groups[held], return_inverse=True)[1]  # myFM takes no empty group.
     blocks = [
         (b.entities, sparse.csc_matrix((b.amounts, b.holders, b.starts)).tocsr(), groups[b.columns])
         for b in design.blocks
     ]
     order, raw = np.argsort(data.splits, kind="stable"), {}
     for name, field in encoder.fields.items():
+        if name.endswith("_id") and name[:-3] in encoder.fields:  # A second field of one column.
+            continue
         column = (
             field.keys(data.chunks[0]) if hasattr(field, "keys") else data.chunks[0][field.column]
         )

@@ -156,7 +156,7 @@ def table(work):
 
 def judged(labels, scores, start):
     figures = {"auroc": roc_auc_score(labels, scores), "bce": log_loss(labels, scores)}
-    return figures | {"seconds": time.perf_counter() - start}
+    return figures | {"cpu": time.process_time() - start}
 
 
 def logistic(work, _seeds):
@@ -165,7 +165,7 @@ def logistic(work, _seeds):
 
     handed, y, both, test = table(work)
     x = sparse.hstack([matrix[rows] for rows, matrix, _ in handed["blocks"]], "csr")
-    train, start = slice(0, handed["sizes"][0]), time.perf_counter()
+    train, start = slice(0, handed["sizes"][0]), time.process_time()
     val = slice(train.stop, both.stop)
 
     def scores(c, fit, scored):
@@ -192,11 +192,15 @@ def myfm_gibbs(work, seeds):
 
     results = []
     for seed in range(int(seeds)):
-        start, model = time.perf_counter(), myfm.MyFMClassifier(rank=10, random_seed=seed)
+        start, cpu, model = (
+            time.perf_counter(),
+            time.process_time(),
+            myfm.MyFMClassifier(rank=10, random_seed=seed),
+        )
         model.fit(None, y[both], blocks(both), n_iter=200, n_kept_samples=185, grouping=groups)
         seconds = time.perf_counter() - start
         results.append(
-            judged(y[test], model.predict_proba(None, blocks(test)), start) | {"seconds": seconds}
+            judged(y[test], model.predict_proba(None, blocks(test)), cpu) | {"seconds": seconds}
         )
     return results
 
@@ -212,7 +216,25 @@ def catboost_trees(work, _seeds):
         "thread_count": THREADS,
         "verbose": 0,
     }
-    start, model = time.perf_counter(), CatBoostClassifier(allow_writing_files=False, **settings)
+    start, model = time.process_time(), CatBoostClassifier(allow_writing_files=False, **settings)
+    return [judged(y[test], model.fit(x[both], y[both]).predict_proba(x[test])[:, 1], start)]
+
+
+def lightgbm_trees(work, _seeds):
+    """Rate 0.03 and 70% of the columns. It stops early on the validation rows, then takes all."""
+    import lightgbm
+
+    handed, y, both, test = table(work)
+    x = pd.DataFrame(handed["raw"]).set_axis(map(str, range(len(handed["raw"]))), axis=1)
+    x = x.astype(dict.fromkeys(x.select_dtypes(object), "category"))
+    train, start = slice(0, handed["sizes"][0]), time.process_time()
+    val = slice(train.stop, both.stop)
+    settings = {"learning_rate": 0.03, "colsample_bytree": 0.7, "n_jobs": THREADS, "verbose": -1}
+    stopping = {"eval_set": [(x[val], y[val])], "callbacks": [lightgbm.early_stopping(100)]}
+    first = lightgbm.LGBMClassifier(n_estimators=5000, **settings).fit(
+        x[train], y[train], **stopping
+    )
+    model = lightgbm.LGBMClassifier(n_estimators=first.best_iteration_, **settings)
     return [judged(y[test], model.fit(x[both], y[both]).predict_proba(x[test])[:, 1], start)]
 
 

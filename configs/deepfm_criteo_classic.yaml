@@ -8,6 +8,8 @@ model:
     learning_rate: 0.01
     l2_linear: 0
     l2_factors: 0
+    dense_learning_rate: 0.001
+    members: 1
 data:
   class_path: Criteo
   init_args:

@@ -41,6 +41,11 @@ class Lists(NamedTuple):
     def take(self, rows: Tensor | slice) -> "Lists":
         return self._replace(starts=_take(self.starts, rows), stops=_take(self.stops, rows))
 
+    def joined(self, more: "Lists") -> "Lists":
+        shift = len(self.indices)
+        later = more.indices, more.values, more.starts + shift, more.stops + shift
+        return Lists._make([*(torch.cat(each) for each in zip(self[:4], later, strict=True)), 0])
+
     def items(self) -> Items:
         """If they are packed, spare items with the value 0 fill the room, so shapes are fixed."""
         lengths = (self.stops - self.starts).flatten()
@@ -62,6 +67,31 @@ class Lists(NamedTuple):
         spare = 0, size - len(indices)
         indices, values = (torch.nn.functional.pad(each, spare) for each in (indices, values))
         return Lists(indices, values, starts, stops, room)
+
+    def for_members(self, members: int) -> "Lists":
+        """The lists with the table rows of member r % members in row r."""
+        member = torch.arange(len(self.starts), device=self.starts.device)[:, None] % members
+        if len(self.indices) > 2 * self.starts.numel():  # Most items may be those of other rows.
+            indices, values, owners, bounds = self.items()
+            indices = indices * members + member.expand_as(self.starts).flatten()[owners].int()
+            return Lists(
+                indices, values, bounds[:-1].view_as(self.starts), bounds[1:].view_as(self.stops)
+            )
+        copies, shift = self.indices * members + member[:members].int(), member * len(self.indices)
+        return Lists(
+            copies.flatten(), self.values.repeat(members), self.starts + shift, self.stops + shift
+        )
+
+
+class Cells(NamedTuple):
+    """A batch as one flat run: the single-valued fields row by row, and then any lists' items."""
+
+    indices: Tensor
+    values: Tensor
+    bounds: Tensor | None
+    """As in `Items`, but counted among the cells."""
+    places: Tensor
+    """Each cell's row × fields + its field."""
 
 
 class Batch(NamedTuple):
@@ -87,6 +117,16 @@ class Batch(NamedTuple):
     order: Tensor | None = None
     """For a kernel that gathers by itself: the batch's rows, among all that `indices` and `values`
     then hold."""
+    members: int = 1
+    """If it is over 1, row r is for member r % members, and has that member's table rows."""
+
+    def for_members(self, members: int) -> "Batch":
+        """Each row once for each member, unless the rows have been dealt to members already."""
+        if members == self.members:
+            return self
+        rows = torch.arange(len(self.labels), device=self.labels.device)
+        whole = Rows(self.indices, self.values, self.lists and self.lists._replace(room=0))
+        return whole.deal(rows[:, None].expand(-1, members)).as_batch()
 
     def to(self, device: torch.device) -> "Batch":
         if self.labels.device == device:
@@ -111,6 +151,23 @@ class Batch(NamedTuple):
         taken = Batch._make(_take(it, rows) if isinstance(it, Tensor) else it for it in self)
         return taken._replace(lists=self.lists and self.lists.take(rows))
 
+    def cells(self) -> Cells:
+        (rows, singles), indices = self.indices.shape, self.indices.flatten()
+        fields = singles + (self.lists.starts.shape[1] if self.lists else 0)
+        places = torch.arange(rows * fields, device=indices.device).view(rows, -1)
+        values = (
+            self.labels.new_ones(len(indices)) if self.values is None else self.values.flatten()
+        )
+        if self.lists is None:
+            return Cells(indices, values, None, places.flatten())
+        items = self.lists.items()
+        return Cells(
+            torch.cat([indices, items.indices]),
+            torch.cat([values, items.values]),
+            items.bounds + len(indices),
+            torch.cat([places[:, :singles].flatten(), places[:, singles:].flatten()[items.owners]]),
+        )
+
     def shares(self) -> Tensor:
         """Each row's weight in a mean over the batch."""
         if self.weights is None:
@@ -122,7 +179,7 @@ class Batch(NamedTuple):
     def shard(self, process: int, processes: int) -> "Batch":
         """One process's rows. All get as many, so the last may get rows that weigh nothing."""
         rows = len(self.labels)
-        each = -(-rows // processes)
+        each = -(-rows // (processes * self.members)) * self.members
         mine = torch.arange(process * each, (process + 1) * each)
         weights = torch.ones(rows) if self.weights is None else self.weights
         taken, total = self.take(at := mine.clamp(max=rows - 1)), weights.sum().item() / processes
@@ -156,13 +213,35 @@ class Rows:
     groups: Tensor | None = None
     grades: Tensor | None = None
     """The numbers, such as stars, that labels of 0 and 1 were cut from."""
+    members: int = 1
+    """As in a Batch."""
 
     def __len__(self) -> int:
         return len(self.indices)
 
+    def _tensors(self) -> dict[str, Any]:
+        return {name: it for name, it in vars(self).items() if torch.is_tensor(it)}
+
     def take(self, rows: Tensor | slice) -> Self:
-        taken = {name: _take(it, rows) for name, it in vars(self).items() if torch.is_tensor(it)}
+        taken: Any = {name: _take(it, rows) for name, it in self._tensors().items()}
         return replace(self, lists=self.lists and self.lists.take(rows), **taken)
+
+    def deal(self, rows: Tensor) -> Self:
+        """Take rows[n, m] for member m, whose table row for feature i is i × members + m."""
+        taken, members = self.take(rows.flatten()), rows.shape[1]
+        if members == 1:
+            return taken
+        member = torch.arange(members, dtype=torch.int32, device=rows.device).repeat(len(rows))
+        indices = torch.add(member[:, None], taken.indices, alpha=members)
+        lists = taken.lists and taken.lists.for_members(members)
+        return replace(taken, indices=indices, lists=lists, members=members)
+
+    def joined(self, more: "Rows") -> Self:
+        """These rows, and then those."""
+        both: Any = {k: torch.cat([it, getattr(more, k)]) for k, it in self._tensors().items()}
+        return replace(
+            self, lists=self.lists and more.lists and self.lists.joined(more.lists), **both
+        )
 
     def lend(self, rows: Tensor) -> Batch:
         """A batch of those rows whose indices and values are left for a kernel to gather."""
@@ -170,8 +249,13 @@ class Rows:
         return rest._replace(indices=self.indices, values=self.values, order=rows)
 
     def as_batch(self) -> Batch:
-        labels = torch.zeros(len(self)) if self.labels is None else self.labels
-        return Batch(self.indices, self.values, self.lists, labels, self.weights, self.groups)
+        labels = (
+            torch.zeros(len(self), device=self.indices.device)
+            if self.labels is None
+            else self.labels
+        )
+        features = self.indices, self.values, self.lists
+        return Batch(*features, labels, self.weights, self.groups, members=self.members)
 
     def frequencies(self, features: int) -> Tensor:
         """How often each feature occurs in a row, on average."""

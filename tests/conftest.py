@@ -57,7 +57,6 @@ def _short_searches(request, monkeypatch):
     if not (
         request.node.get_closest_marker("real_data") or request.node.get_closest_marker("searches")
     ):
-        monkeypatch.setattr("fm_lightning.training.search.BUDGET", 0)
         monkeypatch.setattr("fm_lightning.training.sampling.MOST_SWEEPS", 10)
 
 

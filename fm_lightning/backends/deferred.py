@@ -41,7 +41,7 @@ class DeferredTable(EmbeddingTable, ABC):
     def run_lookup(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The sums, the totals and the fields' vectors.
 
-        The sums are (4, rows): the linear part, the pairs, and the two norms that are penalized.
+        The sums are (3, rows): the linear part, the pairs and the penalty.
         """
 
     @abstractmethod
@@ -71,12 +71,7 @@ class _Lookup(torch.autograd.Function):
         """A parameter is among the arguments only so that autograd calls `backward`."""
         sums, totals, fields = table.run_lookup(batch)
         context.saved = table, batch, totals
-        return (
-            sums[0],
-            sums[1],
-            fields,
-            (table.l2_linear * sums[2]).add_(sums[3], alpha=table.l2_factors),
-        )
+        return sums[0], sums[1], fields, sums[2]
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[None, ...]:

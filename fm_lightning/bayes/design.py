@@ -1,6 +1,7 @@
 """Encoded rows as the sampler wants them: in blocks, and with any history fields."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,10 +33,16 @@ class Design:
         history: Pairs of fields. Each feature of the first also gets the features of the second
             that it occurs with, each with the value 1/√n.
         counted: Whether the rows' weights are numbers of events.
+        levels: The sizes of the runs of features that share a prior. By default, the fields'.
     """
 
     def __init__(
-        self, some_rows: Sequence[Rows], sizes: Sequence[int], history: Pairs, counted: bool = False
+        self,
+        some_rows: Sequence[Rows],
+        sizes: Sequence[int],
+        history: Pairs,
+        counted: bool = False,
+        levels: Sequence[int] = (),
     ) -> None:
         def joined(name: str) -> np.ndarray:
             arrays = [(getattr(rows, name), len(rows)) for rows in some_rows]
@@ -47,7 +54,9 @@ class Design:
         self.rows, self.sizes, self.total_weight = some_rows, sizes, self.weights.sum(dtype=float)
         offsets = np.cumsum([0, *sizes])
         fields = list(_fields(some_rows, offsets[-1]))
-        self.counts: Any = sum(f.features.T @ np.bincount(f.entities, self.weights) for f in fields)
+        self.counts: Any = sum(
+            abs(f.features.T) @ np.bincount(f.entities, self.weights) for f in fields
+        )
         """For each feature, about the weight of the rows that have it."""
 
         # A field has a mean if each row has exactly one of its features, with the value 1.
@@ -59,13 +68,15 @@ class Design:
 
         # All unseen features of a field share one column, which only the prior decides.
         seen = np.greater(sum(abs(each.features).sum(0) for each in fields), 0)
-        groups = [_own_columns(seen, offsets[f], offsets[f + 1]) for f in range(len(sizes))]
+        groups = [
+            _own_columns(seen, *ends) for ends in pairwise(np.cumsum([0, *(levels or sizes)]))
+        ]
         groups += [_history(fields[owner], fields[other]) for owner, other in history]
         self.expansion = sparse.hstack(groups, "csr", np.float32)
         """(table rows, columns): what each feature stands for."""
         self.squared = self.expansion.power(2)
         self.group_sizes = np.array([group.shape[1] for group in groups])
-        """Each field, and each history, has its own run of columns and its own prior."""
+        """Each level, and each history, has its own run of columns and its own prior."""
 
         merged = _merged(fields, np.diff(self.expansion.indptr))
         self.blocks = [self._block(each) for each in merged]
@@ -116,7 +127,8 @@ def _own_columns(seen: np.ndarray, start: int, stop: int) -> sparse.csr_array:
 
 
 def _history(owner: Relation, other: Relation) -> sparse.csr_array:
-    met = sparse.csr_array((np.ones(len(owner.entities)), (owner.entities, other.entities)))
+    shape = owner.features.shape[0], other.features.shape[0]
+    met = sparse.csr_array((np.ones(len(owner.entities)), (owner.entities, other.entities)), shape)
     met = (owner.features.T @ met @ other.features > 0).astype(float).tocsc()
     met = met[:, np.diff(met.indptr) > 0]
     return sparse.diags_array(met.sum(1).clip(min=1) ** -0.5) @ met

@@ -25,6 +25,7 @@ from fm_lightning.experiment.runs import Run, find_checkpoint, runs_folder, writ
 from fm_lightning.experiment.tuning import tune
 from fm_lightning.models.base import Model
 from fm_lightning.training.checkpoint import KEY, read_checkpoint, subclasses
+from fm_lightning.training.migration import CONFIG_DEFAULTS, CONFIG_FORMAT_1
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +93,10 @@ class TrainingCLI(LightningCLI):
             require_whole(config.seed_everything, "command.seed_everything", 0, 2**32 - 1)
         require_whole(config.trainer.accumulate_grad_batches, "trainer.accumulate_grad_batches", 1)
         self.files = [Path(str(each)) for each in config.config or [] if each]
+        if any(
+            file.is_file() and file.read_bytes().startswith(CONFIG_FORMAT_1) for file in self.files
+        ):
+            self._fill_in(CONFIG_DEFAULTS)
         classes = (it.class_path.rpartition(".")[2] for it in (config.model, config.data) if it)
         usual = self.files[0].stem if self.files else "_".join(classes).lower()
         config.name = config.name or usual
@@ -109,6 +114,13 @@ class TrainingCLI(LightningCLI):
             raise InputError(f"Give --config FILE, or {choices('model')}.")
         if config.ckpt_path and self.command == "fit" and "--seed_everything" in args:
             logger.info("--seed_everything cannot take effect: the checkpoint has its own seed.")
+
+    def _fill_in(self, defaults: dict[str, Any]) -> None:
+        """Set those arguments that the model or the data takes, and that are not set."""
+        for group, arguments in defaults.items():
+            for name, value in arguments.items():
+                if self.config.get(key := f"{group}.init_args.{name}", False) is None:
+                    self.config[key] = value
 
     def _adopt_model(self, path: str) -> None:
         """Take the model's settings from the checkpoint, but for those typed as options."""

@@ -25,6 +25,10 @@ class DataSet(ABC):
     """Which of several data sets, whose ids mean different things, this is."""
     negative_rate = 1.0
     """The share of its non-clicks that the log kept."""
+    clip = True
+    """Whether predicted numbers stay within the range of the training labels."""
+    smooth: bool | None = None
+    """Whether neighbouring buckets share features. None is: unless the log is large."""
     defaults: ClassVar[dict[str, Any]] = {}
     """The options that a model remembers, and their values when there is no model to ask."""
     headerless: Sequence[str] = ()

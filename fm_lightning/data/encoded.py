@@ -96,7 +96,7 @@ def _append(rows: Rows, folder: Path) -> None:
 def _open(folder: Path, features: int) -> Rows:
     """The kernels check no bounds, so every index is checked here against `features`."""
     damaged = InputError(f"The cache in {folder} is damaged. Delete that folder.")
-    arrays: dict[str, Tensor] = {}
+    arrays: dict[str, Any] = {}
     for name, (dtype, shape) in json.loads((folder / "arrays.json").read_text()).items():
         path, empty = folder / name, 0 in shape
         try:

@@ -45,6 +45,7 @@ class Loader:
     Args:
         shard: This process's number, and how many share each batch.
         device: Where they go. For a GPU, a thread makes the next one meanwhile, in pinned memory.
+        dealt: Each member's rows, as `Rows.deal` takes them. `size` is then for each member.
     """
 
     rows: Rows
@@ -52,13 +53,18 @@ class Loader:
     cursor: Cursor | None = None
     shard: tuple[int, int] = (0, 1)
     device: str = "cpu"
+    dealt: Tensor | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.rows if self.dealt is None else self.dealt)
 
     @property
     def stride(self) -> int:
         return self.size * (self.cursor.steps_per_call if self.cursor else 1)
 
     def __len__(self) -> int:
-        return -(-len(self.rows) // self.stride)
+        return -(-self.count // self.stride)
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator, so that the cursor is read at the first batch: Lightning calls `iter`
@@ -76,17 +82,19 @@ class Loader:
 
     def _pinned(self, batch: Batch) -> Batch:
         with torch.cuda.device(self.device):  # A new thread would take the first GPU.
-            return batch.packed(self.size).apply(Tensor.pin_memory)
+            return batch.packed(self.size * batch.members).apply(Tensor.pin_memory)
 
     def _batches(self, cursor: Cursor | None) -> Iterator[Batch]:
         start, ready = cursor.row if cursor else 0, np.zeros(0, int)
         windows = self._windows(cursor) if cursor else None
-        while start < len(self.rows):
-            size = min(self.stride - start % self.stride, len(self.rows) - start)
+        while start < self.count:
+            size = min(self.stride - start % self.stride, self.count - start)
             while windows and len(ready) < size:
                 ready = np.concatenate([ready, next(windows)]) if len(ready) else next(windows)
             if cursor is None:
                 batch = self.rows.take(slice(start, start + size)).as_batch()
+            elif self.dealt is not None:
+                batch = self.rows.deal(self.dealt[ready[:size]]).as_batch()
             elif cursor.gathers and not self._narrow:
                 batch = self.rows.lend(torch.from_numpy(ready[:size]))
             else:
@@ -98,9 +106,9 @@ class Loader:
     def _windows(self, cursor: Cursor) -> Iterator[np.ndarray]:
         """The epoch's row numbers, from the cursor's row on."""
         key, skip = [cursor.seed, cursor.epoch], cursor.row
-        blocks = np.random.default_rng(key).permutation(np.arange(0, len(self.rows), BLOCK))
-        for number, some in enumerate(np.array_split(blocks, -(-len(self.rows) // WINDOW)), 1):
-            size = np.minimum(BLOCK, len(self.rows) - some).sum()
+        blocks = np.random.default_rng(key).permutation(np.arange(0, self.count, BLOCK))
+        for number, some in enumerate(np.array_split(blocks, -(-self.count // WINDOW)), 1):
+            size = np.minimum(BLOCK, self.count - some).sum()
             if skip < size:
                 yield from _after(skip, self._mixed(some, np.random.default_rng([*key, number])))
             skip = max(0, skip - size)
@@ -110,16 +118,16 @@ class Loader:
 
         Within a round, each block has its own random offset from the round's random place.
         """
-        if len(self.rows) <= SMALL:
-            yield generator.permutation(len(self.rows))
+        if self.count <= SMALL:
+            yield generator.permutation(self.count)
             return
         offsets = generator.integers(BLOCK, size=len(blocks))
         for places in generator.permutation(BLOCK).reshape(-1, min(BLOCK, 64)):
             rows = places[:, None] + offsets
             rows &= BLOCK - 1
             rows += blocks
-            whole = blocks.max() + BLOCK <= len(self.rows)
-            yield rows.ravel() if whole else rows[rows < len(self.rows)]
+            whole = blocks.max() + BLOCK <= self.count
+            yield rows.ravel() if whole else rows[rows < self.count]
 
 
 def _after(skip: int, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

@@ -1,6 +1,7 @@
 """The path from a data set's files to batches, which all DataModules share."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import replace
@@ -18,6 +19,7 @@ from fm_lightning.data.cache import Cache
 from fm_lightning.data.dataset import DataSet
 from fm_lightning.data.encoded import Encoded, open_encoded, save_encoded
 from fm_lightning.data.fingerprints import Fingerprint, HashedRows
+from fm_lightning.data.folds import Folds, with_non_clicks_scaled
 from fm_lightning.data.loader import EVALUATION_BATCH, Loader, Sweeps, in_order
 from fm_lightning.data.provenance import Provenance, checksum
 from fm_lightning.data.reading import in_chunks, join
@@ -26,12 +28,16 @@ from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
 from fm_lightning.features.kinds import to_specs
+from fm_lightning.features.numbers import Bucketed
 from fm_lightning.features.records import Records
 from fm_lightning.progress import counted
 
 SAMPLE_ROWS = 50_000
 HASHED_FIELDS = 16
 """Only this many fields go into a row's hash. Stored fingerprints depend on the number."""
+LARGE_ROWS, LARGE_CELLS = 200_000, 6_000_000
+"""Beyond either, a log is large: smooth numbers and members would take long and add little."""
+SMALLEST_BATCH, LARGEST_BATCH = 32, 1024
 
 
 class Feed(NamedTuple):
@@ -42,6 +48,10 @@ class Feed(NamedTuple):
     validates: bool = True
     sweeps: int = 0
     """The Gibbs sweeps in an epoch, or 0 for a model that trains on batches."""
+    folds: Folds | None = None
+    """Those that train, if the model has several members."""
+    cross_validates: bool = False
+    """Whether they hold the validation rows too, and each member is validated on its own fold."""
 
 
 class DataModule(DataSet, LightningDataModule):
@@ -53,22 +63,40 @@ class DataModule(DataSet, LightningDataModule):
     checkpoint has been restored, so any data can be scored by any model it has the columns for.
     """
 
-    def __init__(self, batch_size: int, split: SplitMethod, split_by: str | None = None) -> None:
+    def __init__(
+        self, batch_size: int | None, split: SplitMethod, split_by: str | None = None
+    ) -> None:
         super().__init__()
         self.given = {k: v for k in self.defaults if (v := self.arguments.get(k)) is not None}
         """Those of the remembered options that the user has set."""
         self.earlier, self._earlier_encoder = Provenance(), Encoder({})
         self.feed: Feed | None = None
-        self.holds_out = True
+        self.holds_out, self.steps_in_epoch = True, 50
         self._encoded: tuple[Encoder, Encoded] | None = None
         self.set_split(batch_size, split, split_by)
 
-    def set_split(self, batch_size: int, split: SplitMethod, split_by: str | None) -> None:
-        require_whole(batch_size, "data.batch_size", 1)
+    def set_split(self, batch_size: int | None, split: SplitMethod, split_by: str | None) -> None:
+        if batch_size is not None:
+            require_whole(batch_size, "data.batch_size", 1)
         require(split in get_args(SplitMethod), "data.split", split, "random, time, group or tail")
         if (split in ("time", "group")) != (split_by is not None):
             raise InputError("`data.split` time or group, and no other, needs `data.split_by`.")
-        self.batch_size, self.split_method, self.split_by = batch_size, split, split_by
+        self._batch_size, self.split_method, self.split_by = batch_size, split, split_by
+
+    @property
+    def batch_size(self) -> int:
+        """Unless given, one for about `steps_in_epoch` steps, or an earlier fit's if larger."""
+        if self._batch_size:
+            return self._batch_size
+        suited = (
+            math.ceil(self.sizes[TRAIN] / self.steps_in_epoch / SMALLEST_BATCH) * SMALLEST_BATCH
+        )
+        return max(min(suited, LARGEST_BATCH), self.earlier.batch_size)
+
+    def is_large(self, cells: float) -> bool:
+        """Given how many features a row has."""
+        rows = self.sizes[TRAIN] + self.sizes[VAL]
+        return rows > LARGE_ROWS or rows * cells > LARGE_CELLS
 
     def rows_to_score(self, columns: list[str]) -> Iterable[Records]:
         """The raw rows for `Trainer.predict`, with those columns."""
@@ -101,7 +129,7 @@ class DataModule(DataSet, LightningDataModule):
     def with_all_rows(self) -> Self:
         """The same data and fields, in which every row trains that was not given for testing."""
         whole = copy(self)
-        whole.holds_out = False
+        whole.holds_out, whole._batch_size = False, self.batch_size
         whole._forget("_assignment", "_splits_key", "sizes", "sample", "encoder")
         return whole
 
@@ -116,7 +144,7 @@ class DataModule(DataSet, LightningDataModule):
     def _earlier_fits(self) -> list[int]:
         return [each[0] for each in self.earlier.fingerprints]
 
-    def provenance(self, encoder: Encoder, with_validation: bool) -> Provenance:
+    def provenance(self, encoder: Encoder, with_validation: bool, crosses: bool) -> Provenance:
         """What a model is to remember once it has trained on this data."""
         hashed, encoded = self.hashed(encoder), self.encoded(encoder)
         trained = self.splits <= (VAL if with_validation else TRAIN)
@@ -124,7 +152,15 @@ class DataModule(DataSet, LightningDataModule):
         if not any(each.matches(hashed, trained) for each in fits):
             fits = [*fits, Fingerprint.of(hashed, trained)]
         rows = fits, encoded.checksum, self.batch_size, checksum(*self.class_names())
-        return Provenance(self.options, *rows, self.variant, encoded.mean, self.headerless)
+        folded = sorted({*self.earlier.folded, hashed.checksum(trained)}) if crosses else []
+        return Provenance(self.options, *rows, self.variant, encoded.mean, self.headerless, folded)
+
+    def may_cross_validate(self, encoder: Encoder) -> bool:
+        """Whether any row may validate: the split is random, and no row's own member has had it."""
+        if self.split_method != "random" or VAL in self.given_splits() or not self.holds_out:
+            return False
+        pooled = self.splits <= VAL
+        return not self.seen.any() or self.hashed(encoder).checksum(pooled) in self.earlier.folded
 
     def refuse_evaluating(self, split: int) -> None:
         """Raise if the model has trained on rows of this split, or with its classes swapped."""
@@ -250,7 +286,11 @@ class DataModule(DataSet, LightningDataModule):
 
     @cached_property
     def fields(self) -> dict[str, Field]:
-        return self.choose_fields(self.sample)
+        fields = self.choose_fields(self.sample)
+        for each in fields.values():
+            if isinstance(each, Bucketed):
+                each.smooth = not self.is_large(len(fields)) if self.smooth is None else self.smooth
+        return fields
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -267,7 +307,9 @@ class DataModule(DataSet, LightningDataModule):
     def adopt_fields(self, encoder: Encoder) -> None:
         """Take a trained model's fields, and refuse them if an option asks for others."""
         asked, has = to_specs(self.asked_fields(encoder)), to_specs(encoder.fields)
-        if differing := [name for name in asked | has if asked.get(name) != has.get(name)]:
+        differing = [name for name in asked | has if asked.get(name) != has.get(name)]
+        smooth = {name: f.smooth for name, f in encoder.fields.items() if isinstance(f, Bucketed)}
+        if differing := differing or [k for k, v in smooth.items() if self.smooth not in (None, v)]:
             other = f"other fields than the options ask for: {', '.join(differing[:10])}"
             raise InputError(f"The checkpoint's model has {other}. Its fields cannot be changed.")
         self.fields = encoder.fields
@@ -278,7 +320,7 @@ class DataModule(DataSet, LightningDataModule):
     def extended(self, encoder: Encoder) -> Encoder:
         """That Encoder, with features for the new values of these training rows."""
         chunks = (it.select(encoder.columns, self.title) for it in self.training_rows("counting"))
-        return Encoder.fit(encoder.fields, chunks, extend=True)
+        return Encoder.fit(encoder.as_given, chunks, extend=True)
 
     def encoded(self, encoder: Encoder) -> Encoded:
         if self._encoded is None or self._encoded[0].json != encoder.json:
@@ -303,6 +345,25 @@ class DataModule(DataSet, LightningDataModule):
             }
             yield replace(rows, **targets), splits
 
+    def as_logged(self, encoder: Encoder, split: int) -> Rows:
+        """Training or validation rows, without the weights that undo any down-sampling."""
+        rows = self.encoded(encoder).splits[split]
+        return with_non_clicks_scaled(rows, self.negative_rate if split == VAL else 1)
+
+    def folds(self, encoder: Encoder, members: int, with_validation: bool) -> Folds | None:
+        if members == 1:
+            return None
+        rows = self.as_logged(encoder, TRAIN)
+        return Folds(
+            rows.joined(self.as_logged(encoder, VAL)) if with_validation else rows, members
+        )
+
+    def validation_rows(self) -> Rows:
+        feed = self._feed()
+        if feed.folds and feed.cross_validates:
+            return with_non_clicks_scaled(feed.folds.out_of_fold(), 1 / self.negative_rate)
+        return self.encoded(feed.encoder).splits[VAL]
+
     # Lightning's hooks
 
     def setup(self, stage: str | None = None) -> None:
@@ -316,24 +377,26 @@ class DataModule(DataSet, LightningDataModule):
             raise InputError("The model has no weights yet. Fit it, or give a `ckpt_path`.")
         return self.feed
 
-    def _loader(self, split: int, batch_size: int, cursor: Cursor | None = None) -> Loader:
-        rows, trainer = self.encoded(self._feed().encoder).splits[split], self.trainer
-        if trainer is None:
-            return Loader(rows, batch_size, cursor)
+    def _loader(self, rows: Rows, cursor: Cursor | None = None) -> Loader:
+        size = self.batch_size if cursor else EVALUATION_BATCH // rows.members * rows.members
+        if (trainer := self.trainer) is None:
+            return Loader(rows, size, cursor)
         shard = trainer.global_rank, trainer.world_size
-        return Loader(rows, batch_size, cursor, shard, str(trainer.strategy.root_device))
+        return Loader(rows, size, cursor, shard, str(trainer.strategy.root_device))
 
     def train_dataloader(self) -> Iterable[Any]:
         if (feed := self._feed()).sweeps:
             return Sweeps(feed.sweeps, self.batch_size, feed.cursor)
-        return self._loader(TRAIN, self.batch_size, feed.cursor)
+        if feed.folds:
+            return replace(self._loader(feed.folds.rows, feed.cursor), dealt=feed.folds.training)
+        return self._loader(self.encoded(feed.encoder).splits[TRAIN], feed.cursor)
 
     def val_dataloader(self) -> Loader | list[Loader]:
         validates = self._feed().validates and self.holds_out
-        return self._loader(VAL, EVALUATION_BATCH) if validates else []
+        return self._loader(self.validation_rows()) if validates else []
 
     def test_dataloader(self) -> Loader:
-        return self._loader(TEST, EVALUATION_BATCH)
+        return self._loader(self.encoded(self._feed().encoder).splits[TEST])
 
     def predict_dataloader(self) -> Iterator[Batch]:
         """All rows, in file order."""

@@ -25,6 +25,8 @@ class Provenance:
     """That of the training rows, as the log had them."""
     headerless: Sequence[str] = ()
     """The label and the other columns of a file with no header, if the data set has such files."""
+    folded: Sequence[int] = ()
+    """Checksums of the sets of rows in which each row is still fresh to one of the members."""
 
     def state(self) -> dict[str, Any]:
         return vars(self) | {"fingerprints": [each.state() for each in self.fingerprints]}

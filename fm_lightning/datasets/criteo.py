@@ -46,8 +46,10 @@ class Criteo(DataModule):
         counts: `bucketed` makes the counts categories. `log` is the classic set-up: their
             logarithms, in the linear block only.
         min_count: Categories with fewer training rows share their field's unknown feature.
-        batch_size: Rows in a training step.
+        batch_size: Rows in a training step. By default from 32 to 1,024, to suit the rows.
         split: How rows are held out: at `random`, or from the file's `tail`, which is the latest.
+        smooth: Whether neighbouring buckets of a number share what they learn. By default they
+            do, unless the log is large.
     """
 
     headerless = COLUMNS
@@ -59,8 +61,9 @@ class Criteo(DataModule):
         root: str = "data",
         counts: Literal["bucketed", "log"] = "bucketed",
         min_count: int = 2,
-        batch_size: int = 1024,
+        batch_size: int | None = None,
         split: Literal["random", "tail"] = "random",
+        smooth: bool | None = None,
     ) -> None:
         super().__init__(batch_size, split)
         if path and generated:
@@ -68,6 +71,7 @@ class Criteo(DataModule):
         sample = Path(root, "criteo", "generated.txt" if generated else "dac_sample.txt")
         self.path, self.own_copy = Path(path or sample).expanduser(), bool(path)
         self.generated, self.counts, self.min_count = generated, counts, min_count
+        self.smooth = smooth
 
     @property
     def title(self) -> str:

@@ -52,7 +52,7 @@ class Table(DataModule):
         negative_rate: The share of its non-clicks that the log kept, 1 by default. Scores and
             metrics are brought back to the true scale.
         group_by: A column, such as the user, within whose groups the test AUROC is also given.
-        batch_size: Rows in a training step, 1024 by default.
+        batch_size: Rows in a training step. By default from 32 to 1,024, to suit the rows.
         split: Which rows are held out: `random` ones by default, the latest by `time`, whole
             `group`s, or the file's `tail`.
         split_by: The column for a split by time or group.
@@ -60,6 +60,9 @@ class Table(DataModule):
         date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
         test_negative_rate: The share of its non-clicks that `test_path` kept, if it is not
             `negative_rate`. 1 is a file that was not sampled.
+        smooth: Whether neighbouring buckets of a number share what they learn. By default they
+            do, unless the log is large.
+        clip: Whether predicted numbers stay within the training labels' range. True by default.
     """
 
     defaults: ClassVar[dict[str, Any]] = {
@@ -67,7 +70,8 @@ class Table(DataModule):
         **dict.fromkeys(ParseOptions._fields),
         "task": "binary",
         "negative_rate": 1.0,
-        "batch_size": 1024,
+        "batch_size": None,
+        "clip": True,
         "split": "random",
     }
 
@@ -90,14 +94,16 @@ class Table(DataModule):
         decimal: Literal[".", ","] | None = None,
         date_format: str | None = None,
         test_negative_rate: float | None = None,
+        smooth: bool | None = None,
+        clip: bool | None = None,
     ) -> None:
-        super().__init__(1024, "random")
+        super().__init__(None, "random")
         require(isinstance(fields, dict | None), "data.fields", fields, "such as {age: bucketed}")
         if test_negative_rate is not None:
             _require_rate(test_negative_rate, "test_negative_rate")
             require(test_path is not None, "data.test_path", None, "given with test_negative_rate")
         self.paths = {TRAIN: path, VAL: val_path, TEST: test_path}
-        self.test_negative_rate = test_negative_rate
+        self.test_negative_rate, self.smooth = test_negative_rate, smooth
         self.named = {str(k): from_spec(str(k), spec) for k, spec in (fields or {}).items()}
         self.left_out: list[str] = []
         self._shown = False
@@ -112,7 +118,7 @@ class Table(DataModule):
         self.set_split(options["batch_size"], options["split"], options["split_by"])
         self.label, self.positive, self.task = (options[k] for k in ("label", "positive", "task"))
         self.weight, self.group_by = options["weight"], options["group_by"]
-        self.ignore = options["ignore"] or []
+        self.ignore, self.clip = options["ignore"] or [], options["clip"]
         self.negative_rate = float(options["negative_rate"])
         self.parse_options = ParseOptions(decimal := options["decimal"], options["date_format"])
         _require_rate(self.negative_rate, "negative_rate")

@@ -19,6 +19,9 @@ from fm_lightning.experiment.saving import InPassing
 from fm_lightning.training.checkpoint import read_checkpoint
 from fm_lightning.training.lightning_compat import ANY_NUMBER, validate_next
 
+NEGLIGIBLE = 5e-4
+"""A fall of the validation loss by less than this share of it does not renew the patience."""
+
 
 class SaveLast(Checkpoint):
     """Save the newest state every so many minutes, and on SIGTERM."""
@@ -114,6 +117,10 @@ class Patience(EarlyStopping):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict | {"patience": self.patience})
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.min_delta = -NEGLIGIBLE * self.best_score.nan_to_num(posinf=0).item()
+        super().on_validation_end(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.should_stop |= self.wait_count >= self.patience

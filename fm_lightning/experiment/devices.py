@@ -42,10 +42,12 @@ def with_device(options: dict[str, Any], model: Model, start: Start) -> dict[str
 
 
 def _gpu_wins(options: dict[str, Any], model: Model, start: Start) -> bool:
-    size, outline = start.data.batch_size, model.outline(start.encoder)
+    size, outline = start.data.batch_size, model.outline(start.encoder, start.chosen)
     rows = len(start.encoded.splits[TRAIN]) * min(USUAL_EPOCHS, _limit(options, "max_epochs"))
     rows = min(rows, size * _limit(options, "max_steps"))
-    cells = rows * start.encoded.frequencies.sum().item() * max(1, model.rank / 16)
+    cells = (
+        rows * outline.members * start.encoded.frequencies.sum().item() * max(1, model.rank / 16)
+    )
     dense = sum(it.numel() for name, it in outline.named_parameters() if "table." not in name)
     steps = rows / size
     work = cells * CPU_CELL + rows * dense * CPU_WEIGHT
@@ -56,7 +58,9 @@ def _gpu_wins(options: dict[str, Any], model: Model, start: Start) -> bool:
         return False
     if model.backend_name == "torch" or triton_trouble("cuda:0"):
         gpu += steps * GPU_PYTORCH_STEP
-    return gpu < cpu and table_bytes(start.encoder.size, model.rank) <= memory_limit("cuda:0")
+    return gpu < cpu and table_bytes(
+        start.encoder.size * outline.members, model.rank
+    ) <= memory_limit("cuda:0")
 
 
 def _limit(options: dict[str, Any], name: str) -> float:

@@ -1,4 +1,4 @@
-"""The weights to ship: the same fit once more, on the held-out rows as well."""
+"""The weights to ship, which learn from the held-out rows as well."""
 
 import math
 import warnings
@@ -25,7 +25,6 @@ from fm_lightning.experiment.trainers import listed, make_trainer
 from fm_lightning.inference.scoring import in_eval_mode, outputs_of
 from fm_lightning.models.base import Model
 from fm_lightning.training.checkpoint import read_checkpoint
-from fm_lightning.training.search import first_guess
 
 KEPT_OPTIONS = {"accelerator", "strategy", "devices", "num_nodes", "precision", "plugins"}
 KEPT_OPTIONS |= {"accumulate_grad_batches", "limit_train_batches", "deterministic"}
@@ -38,29 +37,28 @@ SETTLING_STEPS = 32
 
 @dataclass(eq=False)
 class Schedule(Callback):
-    """Stop after `epochs`. For the last `settling`, cut the learning rates to a third, then to 0.
+    """Stop after `epochs`. For the last `settling`, divide the rates by `cut`, and fall to 0.
 
     No validation picks a lucky step here, so the weights have to settle by themselves.
     """
 
     epochs: float
     settling: float
-    share: float
-    """The first fit's rows divided by these. Penalties are scaled by it, to keep their prior."""
+    cut: float
     most_steps: int
     """Those of one call, between which the rates change."""
     rates: list[float] = field(default_factory=list)
 
     def on_train_start(self, trainer: Trainer, model: Any) -> None:
-        model.table.l2_linear *= self.share
-        model.table.l2_factors *= self.share
         self.on_train_batch_end(trainer, model)  # It may have been saved at its very end.
 
     def on_train_batch_start(self, trainer: Trainer, model: Any, *_: Any) -> None:
         groups, left = trainer.optimizers[0].param_groups, self.epochs - self._done(model)
         self.rates = self.rates or [group["lr"] for group in groups]
         for group, rate in zip(groups, self.rates, strict=True):
-            group["lr"] = rate if left > self.settling else rate * max(0, left) / self.settling / 3
+            group["lr"] = (
+                rate if left > self.settling else rate * max(0, left) / self.settling / self.cut
+            )
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:
         trainer.should_stop |= self._done(model) >= self.epochs
@@ -81,23 +79,28 @@ def final_options(options: dict[str, Any]) -> dict[str, Any]:
 def fit_final(
     origin: Model, best: Model, data: DataModule, options: dict[str, Any], run: Run, minutes: float
 ) -> None:
-    """Train the model that the run began with for about as many epochs as the best had."""
+    """Train the model that the run began with for about as many epochs as the best had.
+
+    Penalties that have followed the weights for long would keep new vectors from ever growing.
+    Then the best weights train on instead, for a third of their epochs.
+    """
     done, whole = max(1, best.epochs_done), data.with_all_rows()
-    origin.chosen, unfinished = dict(best.chosen), run.checkpoint("final-unfinished")
     alike = not (origin.trained or data.given_splits()) and data.split_method == "random"
     shift = _shift_on_fresh_rows(best, data) / 2 if alike else 0.0  # More rows overfit less.
-    if resumed := unfinished.exists():
+    if goes_on := bool(best.field_penalties) and (best.members > 1 or done > 3):
+        origin = deepcopy(best)
+    origin.chosen, origin.field_penalties = best.chosen, best.field_penalties
+    if resumed := (unfinished := run.checkpoint("final-unfinished")).exists():
         origin.restore(read_checkpoint(unfinished))
-    guess = first_guess(start := origin.prepare(whole, resumed))
-    cautious = origin.chosen.get("l2_linear", 0) > 10 * guess["l2_linear"]
-    if cautious and data.split_method in ("time", "tail") and not resumed:
-        # The older rows had nothing to teach, but the newest may: choose again on all.
-        origin.chosen = {name: v for name, v in origin.chosen.items() if name not in guess}
-    steps = math.ceil((rows := whole.sizes[TRAIN]) / data.batch_size)
+    start, rows = origin.prepare(whole, resumed), whole.sizes[TRAIN]
+    origin.penalty_share = sum(data.sizes[: 1 + best.cross_validates]) / rows
+    steps = math.ceil(origin.rows_in_epoch / data.batch_size)
     settling = max(done / 3, 0 if best.sweeps_per_epoch else min(SETTLING_STEPS / steps, 4))
-    epochs = 2 * done / 3 + settling
-    report.say(f"\nTraining the final weights on all {rows:,} rows, to epoch {epochs:.3g}.")
-    schedule = Schedule(epochs, settling, data.sizes[TRAIN] / rows, 1 + int(epochs * steps / 30))
+    epochs, cut = 2 * done / 3 + settling, 3
+    if goes_on:
+        epochs, settling, cut = max(settling, 2), max(settling, 2), 1
+    report.say(f"\nTraining the final weights on all {rows:,} rows, for {epochs:.3g} epochs.")
+    schedule = Schedule(epochs, settling, cut, 1 + int(epochs * steps / 30))
     with isolate_rng(False), stopping_on_signals(run) as signals, warnings.catch_warnings():
         warnings.simplefilter("ignore", InputWarning)  # The first fit has given them.
         seed_everything(best.cursor.seed, verbose=False)  # The same if the run was resumed.
@@ -106,7 +109,7 @@ def fit_final(
         trainer.fit(origin, whole, ckpt_path=unfinished if resumed else None, weights_only=True)
     # Tomorrow's weekday, say, is then scored as an average one, and not as none at all.
     for each, offset in zip(start.encoder.fields.values(), start.encoder.offsets, strict=True):
-        if each.kind != "number":
+        if each.kind != "number" and len(each.levels) == 1:
             origin.table.fill_unknown(offset, start.encoded.frequencies[offset:][: each.size])
     origin.table.bias.data += shift
     trainer.save_checkpoint(run.final)
@@ -123,6 +126,7 @@ def _shift_on_fresh_rows(best: Model, data: DataModule) -> float:
         return 0.0
     some = (rows.take(torch.arange(0, len(rows), len(rows) // 100_000 + 1)) for rows in splits)
     trained, *held_out = (outputs_of(model, rows).double().numpy() for rows in some)
+    held_out = held_out[best.cross_validates :]
     usual, scores = expit(trained).mean(), expit(logits := np.concatenate(held_out))
     if len(logits) < 100 or abs(scores.mean() - usual) <= 3 * scores.std() / len(scores) ** 0.5:
         return 0.0

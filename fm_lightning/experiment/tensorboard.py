@@ -107,5 +107,6 @@ def _project_vectors(writer: Any, model: Model) -> None:
         labels += [[" ".join(it.split()) or "(blank)" for it in (value, name)] for value in values]
     if model.rank > 1 and rows:
         shutil.rmtree(Path(writer.log_dir, "00000"), ignore_errors=True)  # Of before a resume.
-        vectors = model.table.gather(torch.tensor(rows))[1].detach().cpu()
+        members = torch.tensor(rows)[:, None] * model.members + torch.arange(model.members)
+        vectors = model.table.gather(members)[1].detach().flatten(1).cpu() / model.members**0.5
         writer.add_embedding(vectors, labels, metadata_header=["value", "field"], tag="vectors")

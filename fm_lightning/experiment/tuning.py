@@ -16,12 +16,13 @@ from fm_lightning.experiment import report
 from fm_lightning.experiment.devices import describe_device, with_device
 from fm_lightning.experiment.trainers import early_stopping, make_trainer, monitor
 from fm_lightning.models.base import Model
+from fm_lightning.training.settings import PENALTIES
 
 
 def tune(
     model: Model, data: DataModule, fixed: Collection[str], folder: Path, config: Any, options: Any
 ) -> dict[str, Any]:
-    """Return the best settings. The first trial has the model's, and the others are near them.
+    """Return the settings to change. The first trial has the model's, and the others are near them.
 
     Args:
         fixed: The model's arguments that stay as they are.
@@ -34,7 +35,9 @@ def tune(
         from optuna.trial import TrialState
     trials, patience, seed = config.trials, config.patience, config.seed_everything
     require(trials >= 1, "command.trials", trials, "at least 1")
-    space = {name: each for name, each in model.search_space.items() if name not in fixed}
+    # One number for all fields would do worse than the penalties that set themselves.
+    tuned = {k: v for k, v in model.search_space.items() if k not in PENALTIES or k in model.given}
+    space = {name: each for name, each in tuned.items() if name not in fixed}
     given: dict[str, Any] = dict(model.hparams)
     given |= {"train_on_validation": False} if model.trains_on_validation else {}
     options = options | {"callbacks": None, "logger": None, "enable_progress_bar": False}
@@ -65,7 +68,7 @@ def tune(
             watcher.pruned = True
         if not (watcher.pruned or watcher.validations):
             raise InputError("A trial ended before any validation. See the Trainer's options.")
-        settings = {k: v for k, v in tried.hparams_initial.items() if k in model.search_space}
+        settings = {k: v for k, v in tried.hparams_initial.items() if k in tuned}
         for name, value in {"number": done + 1, "settings": settings, "drawn": drawn}.items():
             trial.set_user_attr(name, value)
         study.tell(trial, *(None, TrialState.PRUNED) if watcher.pruned else (watcher.lowest,))
@@ -75,7 +78,7 @@ def tune(
     if not study.get_trials(False, [TrialState.COMPLETE]):
         raise InputError("Every trial diverged. Lower `model.learning_rate`.")
     print(f"\nBest {monitor(data)}: {study.best_value:.4f}.")
-    return study.best_trial.user_attrs["settings"]
+    return study.best_trial.user_attrs["drawn"]
 
 
 def _open_study(path: Path, name: str) -> Any:

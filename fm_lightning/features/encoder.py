@@ -35,7 +35,7 @@ class Encoder:
             problem = f"{len(fields):,} fields are over the limit of {MOST_FIELDS:,}."
             raise InputError(f"{problem} Ignore some, or make them one list.")
         ordered = sorted(fields.items(), key=lambda item: (item[1].interacts, item[1].multi_valued))
-        self.fields = dict(ordered)
+        self.fields, self.as_given = dict(ordered), dict(fields)
         self.sizes = [field.size for field in self.fields.values()]
         *self.offsets, self.size = accumulate(self.sizes, initial=0)
         if self.size > MOST_FEATURES:
@@ -71,7 +71,17 @@ class Encoder:
     @cached_property
     def columns(self) -> list[str]:
         """The raw columns that a row must have."""
-        return list(dict.fromkeys(c for field in self.fields.values() for c in field.columns))
+        fields = sorted(self.as_given.values(), key=lambda it: (it.interacts, it.kind == "list"))
+        return list(dict.fromkeys(name for field in fields for name in field.columns))
+
+    @cached_property
+    def levels(self) -> list[tuple[str, str]]:
+        """The runs of features that get penalties of their own: their field's name, and theirs."""
+        return [(name, level) for name, field in self.fields.items() for level in field.levels]
+
+    @cached_property
+    def level_sizes(self) -> list[int]:
+        return [size for field in self.fields.values() for size in field.levels.values()]
 
     def encode(self, records: Records) -> Rows:
         encoded = in_parallel(lambda f: f.encode(records), self.fields.values(), rows=len(records))
@@ -108,7 +118,9 @@ class Encoder:
             before = torch.isin(indices, indices.new_tensor(self.offsets[singles:])).cumsum(0)
             before = torch.cat([before.new_zeros(1), before])
             unknown, items = (before[stops] - before[starts]).sum(0), (stops - starts).sum(0)
-            counts += zip(unknown.tolist(), items.tolist(), strict=True)
+            listed = [field.kind == "list" for field in self.fields.values()][singles:]
+            values = np.where(listed, items, len(rows))  # A smooth number's items are one value.
+            counts += zip(unknown.tolist(), values.tolist(), strict=True)
         return counts
 
     @cached_property
@@ -117,7 +129,7 @@ class Encoder:
         fields = {
             name: {"kind": field.kind}
             | {each.name: getattr(field, each.name) for each in dataclasses.fields(field)}
-            for name, field in self.fields.items()
+            for name, field in self.as_given.items()
         }
         return json.dumps(fields)
 
@@ -130,7 +142,7 @@ class Encoder:
             settings = {each.name: stored[each.name] for each in own if each.init}
             fields[name] = kind(**settings)
             learned = (each.name for each in dataclasses.fields(kind) if not each.init)
-            vars(fields[name]).update({key: stored[key] for key in learned})
+            vars(fields[name]).update({key: stored[key] for key in learned if key in stored})
         return cls(fields)
 
 

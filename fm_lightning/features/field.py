@@ -51,7 +51,11 @@ class Field(ABC):
     column: str
 
     kind: ClassVar[str]
-    multi_valued: ClassVar[bool] = False
+
+    @property
+    def multi_valued(self) -> bool:
+        """Whether a row has a list of its features."""
+        return False
 
     @property
     def reads(self) -> Reads:
@@ -72,6 +76,11 @@ class Field(ABC):
     @abstractmethod
     def size(self) -> int:
         """The number of features, the unknown one included."""
+
+    @property
+    def levels(self) -> dict[str, int]:
+        """Its features in runs that each get penalties of their own: their names and sizes."""
+        return {"": self.size}
 
     @abstractmethod
     def tally(self, records: Records) -> Tally:

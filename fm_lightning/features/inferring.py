@@ -35,6 +35,7 @@ CLOCK = r"\d:\d\d"
 UNIT = re.compile(r"(?:([$€£¥₹]|[A-Z]{3} ) ?)?[-+]?\d[\d.,]* ?([$€£¥₹%]|[^\W\d_]{1,4})?")
 Fields = dict[str, Field]
 FEW = 64
+FINE_BUCKETS, MANY_ROWS = 64, 5000
 MOSTLY = 0.9
 """If this share of a column is numbers or times, then the rest is a mistake, and is reported."""
 
@@ -107,11 +108,19 @@ def infer_fields(column: Column, evidence: Evidence) -> Fields:
         numbers = _mostly(column, number_readings(parsing.without_unit(column, unit)), present)
         if numbers is None or (numbers % 1 > 0).any() or not unit.isalpha():
             # Mixed units are then refused, where a category would hide them.
-            return {name: Bucketed(name)} if len(present) > FEW else as_id
-        return {name: Bucketed(name)} if evidence.of_order(column, numbers) > CONVINCING else as_id
+            return {name: _bucketed(column)} if len(present) > FEW else as_id
+        return (
+            {name: _bucketed(column)} if evidence.of_order(column, numbers) > CONVINCING else as_id
+        )
     if separator := evident_separator(column):
         return {name: List(name, separator=separator)}
     return as_id
+
+
+def _bucketed(column: Column) -> Bucketed:
+    return Bucketed(
+        column.name, FINE_BUCKETS if len(column.codes) >= MANY_ROWS else Bucketed.buckets
+    )
 
 
 def is_unique(counts: np.ndarray) -> bool:
@@ -182,7 +191,7 @@ def _is_time(
 def _for_numbers(column: Column, numbers: np.ndarray, evidence: Evidence, as_id: Fields) -> Fields:
     """An amount, an id, or both. The name and the shape decide unless the labels say otherwise."""
     name, finite = column.name, np.isfinite(numbers)
-    as_amount: Fields = {name: Bucketed(name)}
+    as_amount: Fields = {name: _bucketed(column)}
     if (numbers[finite] % 1).any():
         return as_amount
     if not finite.any():

@@ -31,7 +31,6 @@ class List(Categorical):
     """
 
     kind = "list"
-    multi_valued = True
 
     separator: str = "|"
     brackets: bool = field(default=True, init=False, repr=False)
@@ -40,6 +39,10 @@ class List(Categorical):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.separator != "", "separator", self.separator, "at least one character")
+
+    @property
+    def multi_valued(self) -> bool:
+        return True
 
     def tally(self, records: Records) -> Tally:
         column = records[self.column]

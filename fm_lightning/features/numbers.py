@@ -14,6 +14,7 @@ from fm_lightning.features.records import Column, Records
 
 MOST_DISTINCT = 2**16
 """Beyond this many, neighbouring numbers are tallied together, so that memory stays flat."""
+KNOTS = 8
 
 
 @dataclass
@@ -66,12 +67,18 @@ class Amount(Field):
 
 @dataclass
 class Bucketed(Amount):
-    """A feature for each of at most `buckets` ranges, with about as many rows in each."""
+    """A feature for each of at most `buckets` ranges, with about as many rows in each.
+
+    If it is `smooth`, neighbouring ranges share features too. A row then also has the two knots
+    on either side of its range, with values that add up to 1, and a trend, whose value goes
+    from -1 to 1 with the range's rank. A blank has the knots and the trend of the median.
+    """
 
     kind = "bucketed"
 
     buckets: int = 32
     edges: list[float] = field(default_factory=list, init=False, repr=False)
+    smooth: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,7 +86,28 @@ class Bucketed(Amount):
 
     @property
     def size(self) -> int:
-        return 2 + len(self.edges)
+        return sum(self.levels.values())
+
+    @property
+    def multi_valued(self) -> bool:
+        return self.smooth and len(self.edges) > 1
+
+    @property
+    def levels(self) -> dict[str, int]:
+        ranges = 1 + len(self.edges)
+        if not self.multi_valued:
+            return {"": 1 + ranges}
+        return {"blank": 1, "ranges": ranges, "knots": min(KNOTS, ranges // 2 + 1), "trend": 1}
+
+    def items(self) -> tuple[np.ndarray, np.ndarray]:
+        """If it is smooth: the four features of a blank and of each range, and their values."""
+        _, ranges, knots, _ = self.levels.values()
+        ranks = np.append(0.5, np.linspace(0, 1, ranges))
+        below = np.minimum(ranks * (knots - 1), knots - 2).astype(int)
+        share, knot = ranks * (knots - 1) - below, 1 + ranges + below
+        indices = np.arange(1 + ranges), knot, knot + 1, np.full(1 + ranges, self.size - 1)
+        values = np.ones(1 + ranges), 1 - share, share, 2 * ranks - 1
+        return np.stack(indices, 1).astype(np.int32), np.stack(values, 1).astype(np.float32)
 
     def learn(self, tally: Tally) -> None:
         numbers, counts = tally.values.to_numpy(), tally.counts
@@ -102,7 +130,11 @@ class Bucketed(Amount):
 
     def encode_parsed(self, values: np.ndarray) -> Features:
         buckets = np.where(np.isnan(values), UNKNOWN, 1 + np.searchsorted(self.edges, values))
-        return Features(buckets.astype(np.int32))
+        if not self.multi_valued:
+            return Features(buckets.astype(np.int32))
+        indices, amounts = self.items()
+        spans = (buckets[:, None] + np.arange(2)) * indices.shape[1]
+        return Features(indices.ravel(), amounts.ravel(), spans)
 
 
 @dataclass

@@ -28,30 +28,39 @@ class Explainer:
         first = model.encoder.linear_only
         names = self.fields[first:]
         strengths = model.pair_strengths(len(names)).detach() * (model.rank > 0)
-        self.within = torch.nn.functional.pad(strengths.diag(), (first, 0))
+        strengths = strengths.expand(model.members, -1, -1)
+        self.within = torch.nn.functional.pad(strengths.diagonal(0, 1, 2), (first, 0))
         self.paired = [at for at, name in enumerate(names) if paired is None or name in paired]
-        self.strengths = strengths[self.paired][:, self.paired]
-        self.pairs, names = self.strengths.triu(1).nonzero(), [names[at] for at in self.paired]
+        self.strengths = strengths[:, self.paired][..., self.paired]
+        self.pairs = self.strengths.any(0).triu(1).nonzero()
+        names = [names[at] for at in self.paired]
         pairs = [f"{names[a]} × {names[b]}" for a, b in self.pairs.tolist()]
         self.terms = ["bias", *self.fields, *pairs, *["deep"] * (model.interaction == "other")]
+        self.terms += ["clipping"] * model.task.clips
         self._moments = torch.zeros(3, len(self.terms), dtype=torch.float64)
 
     @torch.no_grad()
     def contributions(self, batch: Batch) -> Tensor:
         """(rows, terms)"""
         model, task = self.model, self.model.task
-        weights, vectors, within, _ = map(Tensor.double, model.table.sum_fields(batch))
-        vectors, (first, second) = vectors[:, self.paired], self.pairs.T
-        pairs = (vectors @ vectors.mT * self.strengths.to(vectors))[:, first, second]
+        sums = model.table.sum_fields(batch.for_members(model.members))
+        weights, vectors, within, _ = (it.double().unflatten(0, (-1, model.members)) for it in sums)
+        vectors, (first, second) = vectors[:, :, self.paired], self.pairs.T
+        pairs = (vectors @ vectors.mT * self.strengths.to(vectors)).mean(1)[:, first, second]
+        fields = (weights + within * self.within.to(within)).mean(1)
         bias = model.table.bias.double().expand(len(pairs), 1)
-        terms = task.scale * torch.cat([bias, weights + within * self.within.to(within), pairs], 1)
+        terms = task.scale * torch.cat([bias, fields, pairs], 1)
         terms[:, 0] += task.offset
         if model.interaction == "other":
             terms = torch.cat([terms, (model(batch) - terms.sum(1))[:, None]], 1)
+        if task.clips:
+            terms = torch.cat([terms, (task.clipped(terms.sum(1)) - terms.sum(1))[:, None]], 1)
         return terms.cpu()
 
     def explain(self, rows: Rows) -> Iterator[Tensor]:
-        size = TERMS_AT_A_TIME // (len(self.paired) ** 2 + len(self.fields)) + 1
+        size = (
+            TERMS_AT_A_TIME // (len(self.paired) ** 2 + len(self.fields)) // self.model.members + 1
+        )
         for batch in in_order(rows, min(size, 4096)):
             terms = self.contributions(batch.to(self.model.device))
             self._moments += torch.stack([(terms**power).sum(0) for power in range(3)])

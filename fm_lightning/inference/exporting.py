@@ -73,7 +73,14 @@ class Head(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         table, task = self.model.table, self.model.task
-        gathered = [table.gather(*each) for each in zip(inputs[::2], inputs[1::2], strict=True)]
+        member = torch.arange(table.members, device=table.bias.device)[:, None]
+        gathered = [  # Each row once for each member.
+            [
+                it.flatten(0, 1)
+                for it in table.gather(indices[:, None] * table.members + member, values[:, None])
+            ]
+            for indices, values in zip(inputs[::2], inputs[1::2], strict=True)
+        ]
         linear = table.bias + torch.cat([weights for weights, _ in gathered], 1).sum(1)
         vectors = [each for _, each in gathered]
         singles = len(inputs) // 2 - sum(f.multi_valued for f in self.model.encoder.fields.values())
@@ -82,7 +89,7 @@ class Head(nn.Module):
         if self.model.rank:
             lookup = Lookup(linear, pairwise(torch.cat(vectors, 1)), torch.cat(fields, 1), linear)
             linear = linear + self.model.interact(lookup)
-        return task.score(task.output(linear))
+        return task.score(task.output(linear.view(-1, table.members).mean(1)))
 
 
 def _build(model: Model, forms: dict[str, str]) -> onnx.ModelProto:

@@ -151,7 +151,11 @@ def _(field: Bucketed, graph: Graph) -> Encoded:
     # NaN is above nothing, not even the first edge, and so is the unknown feature.
     edges = np.array([-np.inf, *np.nextafter(field.edges, np.inf)])
     above = graph.GreaterOrEqual(graph.Unsqueeze(numbers, [1]), edges)
-    return Encoded(graph.ReduceSum(graph.Cast(above, to=TensorProto.INT64), [1], keepdims=0))
+    buckets = graph.ReduceSum(graph.Cast(above, to=TensorProto.INT64), [1], keepdims=0)
+    if not field.multi_valued:
+        return Encoded(buckets)
+    indices, values = field.items()
+    return Encoded(graph.Gather(indices.astype(np.int64), buckets), graph.Gather(values, buckets))
 
 
 @encode.register

@@ -134,15 +134,20 @@ class Recommender:
 
     @torch.no_grad()
     def _half(self, pairs: Rows, side: Side) -> tuple[Tensor, Tensor]:
-        """The raw outputs and the summed vectors of pairs, from only that side's fields."""
+        """The raw outputs and the summed vectors of pairs, from only that side's fields.
+
+        The members' mean is one FM, with their vectors side by side.
+        """
         table, outputs, vectors = self.model.table, [], []
         mine = torch.from_numpy(side.owns(self.model.encoder)).to(self.model.device)
         for batch in in_order(pairs):
-            sums = table.sum_fields(batch.to(self.model.device))
+            sums = table.sum_fields(batch.to(self.model.device).for_members(table.members))
             own = sums.vectors[:, mine[table.linear_only :]]
             alone = (sums.weights + sums.pairs)[:, mine].sum(1)
-            outputs.append((table.bias + alone + pairwise(own)).cpu())
-            vectors.append(own.sum(1).cpu())
+            outputs.append(
+                (table.bias + alone + pairwise(own)).view(-1, table.members).mean(1).cpu()
+            )
+            vectors.append(own.sum(1).view(len(batch.labels), -1).cpu() / table.members**0.5)
         return torch.cat(outputs), torch.cat(vectors)
 
     def _best(self, outputs: Tensor, queries: pa.Table, raw: bool) -> pa.Table:

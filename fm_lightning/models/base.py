@@ -29,7 +29,6 @@ class Model(Network):
     search_space: ClassVar[Space]
     sweeps_per_epoch: ClassVar[int] = 0
     """The Gibbs sweeps in an epoch, or 0 for a model that trains on batches."""
-    trains_on_validation = False
     default_epochs = 30
     metric_logger: MetricLogger
 
@@ -39,6 +38,8 @@ class Model(Network):
         self.stepper: Stepper | None = None
         self._stepper_state: dict[str, Any] = {}
         self._built = False
+        self.rows_in_epoch = 0
+        """Each member's training rows or, for a sampler, a batch's rows for each sweep."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model takes no part in the original's fit."""
@@ -70,8 +71,9 @@ class Model(Network):
 
     def prepare(self, data: DataModule, resumed: bool = False) -> Start:
         """Settle how the next fit on this data starts. A mistake in the data shows here."""
-        self.start = Start.resolve(self, data, resumed, self.trains_on_validation)
-        self._built = False
+        self.start = Start.resolve(self, data, resumed)
+        rows = len(self.start.folds.training) if self.start.folds else data.sizes[TRAIN]
+        self.rows_in_epoch, self._built = self.sweeps_per_epoch * data.batch_size or rows, False
         return self.start
 
     def prepare_data(self) -> None:
@@ -105,17 +107,26 @@ class Model(Network):
         """How many steps one call of `training_step` takes, and whether it gathers its rows."""
 
     def _feed(self) -> None:
-        validates = self.trainer.state.fn != "fit" or not self.trains_on_validation
-        feed = Feed(self.encoder, self.cursor, validates, self.sweeps_per_epoch)
-        self.data.feed = feed if self.encoder.fields else None
-        if self.trainer.state.fn != "fit":  # A fit makes its own, once its task is settled.
+        data, work, folds, crosses = self.data, self.trainer.state.fn, None, False
+        if work == "fit" and self.start:
+            folds, crosses = self.start.folds, self.start.cross_validates
+        elif work == "validate" and self.cross_validates and data.seen.any():
+            crosses = data.may_cross_validate(self.encoder)
+            folds = (
+                data.folds(self.encoder, self.members, with_validation=True) if crosses else None
+            )
+        validates = work != "fit" or not self.trains_on_validation
+        feed = Feed(self.encoder, self.cursor, validates, self.sweeps_per_epoch, folds, crosses)
+        data.feed = feed if self.encoder.fields else None
+        if work != "fit":  # A fit makes its own, once its task is settled.
             self.metric_logger = MetricLogger(self.task)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self.stepper, self._stepper_state = None, checkpoint[KEY].get("stepper", {})
         if self.trainer.state.fn == "fit" and "loops" in checkpoint:
-            self.prepare(self.data, resumed=True)
+            self.chosen = self.prepare(self.data, resumed=True).chosen
+            self.cursor.steps_per_call, self.cursor.gathers = self.calls()
             calls = self.cursor.row // (self.data.batch_size * self.cursor.steps_per_call)
             compat.rewind(checkpoint, self.cursor.epoch, calls, begun=self.cursor.row > 0)
         else:
@@ -136,13 +147,12 @@ class Model(Network):
     # Training
 
     @property
-    def rows_in_epoch(self) -> int:
-        """The training rows or, for a sampler, a batch's rows for each sweep."""
-        return self.sweeps_per_epoch * self.data.batch_size or self.data.sizes[TRAIN]
-
-    @property
     def epochs_done(self) -> float:
         return self.cursor.epoch + self.cursor.row / self.rows_in_epoch
+
+    @property
+    def rows_in_step(self) -> int:
+        return self.data.batch_size * self.members
 
     def on_train_start(self) -> None:
         self.trainer.should_stop |= bool(self.stepper and self.stepper.finished)
@@ -169,7 +179,7 @@ class Model(Network):
         if self.stepper and (
             points or trainer.should_stop or trainer.global_step == trainer.max_steps
         ):
-            self.metric_logger.log_training(self, max(1, points), self.data.batch_size)
+            self.metric_logger.log_training(self, max(1, points), self.rows_in_step)
             self.stepper.update_table()
 
     def on_fit_end(self) -> None:
@@ -182,13 +192,18 @@ class Model(Network):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[KEY]["stepper"] = self.stepper.state() if self.stepper else self._stepper_state
+        checkpoint[KEY]["stepper"] = self.training_state()
+
+    def training_state(self) -> dict[str, Any]:
+        """What `make_stepper` gets back in a resumed run."""
+        return self.stepper.state() if self.stepper else self._stepper_state
 
     # Evaluation and prediction
 
     def on_validation_start(self) -> None:
         if self.trainer.state.fn != "fit":
-            self.data.refuse_evaluating(VAL)
+            crosses = self.data.feed and self.data.feed.cross_validates
+            self.data.refuse_evaluating(TEST if crosses else VAL)
 
     def on_test_start(self) -> None:
         self.data.refuse_evaluating(TEST)
@@ -199,7 +214,7 @@ class Model(Network):
     test_step = validation_step
 
     def on_validation_epoch_end(self) -> None:
-        self.metric_logger.log_held_out(self, "val", self.data.encoded(self.encoder).splits[VAL])
+        self.metric_logger.log_held_out(self, "val", self.trainer.val_dataloaders.rows)  # type: ignore[union-attr]
 
     def on_test_epoch_end(self) -> None:
         self.metric_logger.log_held_out(self, "test", self.data.encoded(self.encoder).splits[TEST])

@@ -19,14 +19,17 @@ class DCNv2(GradientModel):
 
     Args:
         rank: The length of a feature's vector.
-        learning_rate: Adagrad's rate, for the table. By default it is chosen on validation rows.
-        l2_linear: The penalty on Σ w_i², over all features. Chosen likewise.
-        l2_factors: The penalty on Σ ‖v_i‖², over all features. Chosen likewise.
+        learning_rate: Adagrad's rate, for the table. By default it is chosen from the data's shape.
+        l2_linear: The penalty on Σ w_i², over all features. By default each field gets its own.
+        l2_factors: The penalty on Σ ‖v_i‖², over all features. Likewise.
         cross_layers: Each one raises the degree of the interactions by one.
         hidden: The widths of the MLP's layers.
-        dropout: The share of each layer's outputs that training drops.
-        dense_learning_rate: Adam's, for the dense layers. By default 0.001, or less as in DeepFM.
+        dropout: The share of each layer's outputs that training drops. By default 0.2, or 0 on
+            a large log.
+        dense_learning_rate: Adam's, for the dense layers. By default it is chosen likewise.
         backend: `auto` is `numba` on a CPU and `triton` on a GPU. `torch` uses no kernels.
+        members: How many models to average, each of which leaves out a fold of the rows. By
+            default 5, or 1 on a large log.
     """
 
     search_space: ClassVar[Space] = MLP_SPACE | {"cross_layers": [1, 2, 3]}
@@ -39,18 +42,21 @@ class DCNv2(GradientModel):
         l2_factors: float | None = None,
         cross_layers: int = 2,
         hidden: Sequence[int] = (64, 64),
-        dropout: float = 0.0,
+        dropout: float | None = None,
         dense_learning_rate: float | None = None,
         backend: BackendName = "auto",
+        members: int | None = None,
     ) -> None:
-        super().__init__(rank, learning_rate, l2_linear, l2_factors, backend, dense_learning_rate)
+        for_table = rank, learning_rate, l2_linear, l2_factors, backend
+        super().__init__(*for_table, dense_learning_rate, members)
         self.save_hyperparameters()
         require_whole(cross_layers, "model.cross_layers", 1)
         self.cross_layers, self.hidden, self.dropout = cross_layers, hidden, dropout
 
     def build_layers(self, fields: int) -> None:
-        self.cross = CrossNetwork(fields * self.rank, self.cross_layers)
-        self.mlp = self.backend.mlp(fields * self.rank, self.hidden, self.dropout)
+        self.cross = CrossNetwork(fields * self.rank, self.cross_layers, self.members)
+        dropout = self.chosen["dropout"] if self.dropout is None else self.dropout
+        self.mlp = self.backend.mlp(fields * self.rank, self.hidden, dropout, self.members)
 
     def pair_strengths(self, fields: int) -> Tensor:
         return torch.zeros(fields, fields)

@@ -16,13 +16,16 @@ class DeepFM(GradientModel):
 
     Args:
         rank: The length of a feature's vector.
-        learning_rate: Adagrad's rate, for the table. By default it is chosen on validation rows.
-        l2_linear: The penalty on Σ w_i², over all features. Chosen likewise.
-        l2_factors: The penalty on Σ ‖v_i‖², over all features. Chosen likewise.
+        learning_rate: Adagrad's rate, for the table. By default it is chosen from the data's shape.
+        l2_linear: The penalty on Σ w_i², over all features. By default each field gets its own.
+        l2_factors: The penalty on Σ ‖v_i‖², over all features. Likewise.
         hidden: The widths of the MLP's layers.
-        dropout: The share of each layer's outputs that training drops.
-        dense_learning_rate: Adam's rate, for the MLP. By default 0.001, or less with few clicks.
+        dropout: The share of each layer's outputs that training drops. By default 0.2, or 0 on
+            a large log.
+        dense_learning_rate: Adam's rate, for the MLP. By default it is chosen from the data.
         backend: `auto` is `numba` on a CPU and `triton` on a GPU. `torch` uses no kernels.
+        members: How many models to average, each of which leaves out a fold of the rows. By
+            default 5, or 1 on a large log.
     """
 
     search_space: ClassVar[Space] = MLP_SPACE
@@ -34,16 +37,19 @@ class DeepFM(GradientModel):
         l2_linear: float | None = None,
         l2_factors: float | None = None,
         hidden: Sequence[int] = (64, 64),
-        dropout: float = 0.0,
+        dropout: float | None = None,
         dense_learning_rate: float | None = None,
         backend: BackendName = "auto",
+        members: int | None = None,
     ) -> None:
-        super().__init__(rank, learning_rate, l2_linear, l2_factors, backend, dense_learning_rate)
+        for_table = rank, learning_rate, l2_linear, l2_factors, backend
+        super().__init__(*for_table, dense_learning_rate, members)
         self.save_hyperparameters()
         self.hidden, self.dropout = hidden, dropout
 
     def build_layers(self, fields: int) -> None:
-        self.mlp = self.backend.mlp(fields * self.rank, self.hidden, self.dropout)
+        dropout = self.chosen["dropout"] if self.dropout is None else self.dropout
+        self.mlp = self.backend.mlp(fields * self.rank, self.hidden, dropout, self.members)
 
     def interact(self, lookup: Lookup) -> Tensor:
         return lookup.pairs + self.mlp(lookup.fields)

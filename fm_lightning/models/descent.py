@@ -5,24 +5,34 @@ from copy import deepcopy
 from typing import Any, ClassVar
 
 from fm_lightning.backends import BackendName
+from fm_lightning.batch import Batch
 from fm_lightning.data.loader import steps_in_a_call
-from fm_lightning.data.splits import TRAIN
-from fm_lightning.errors import InputError, require
+from fm_lightning.data.module import DataModule
+from fm_lightning.errors import InputError, require, require_whole
+from fm_lightning.features.encoder import Encoder
 from fm_lightning.models.base import Model, Space
 from fm_lightning.nn.mlp import Masks
 from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.training import distributed
 from fm_lightning.training import lightning_compat as compat
+from fm_lightning.training.adapting import Adapter
 from fm_lightning.training.replaying import ReplayStepper
-from fm_lightning.training.search import choose_dense_rate, choose_settings
+from fm_lightning.training.settings import (
+    PENALTIES,
+    WEIGHT_DECAY,
+    first_penalties,
+    start_spread,
+    usual_settings,
+    vector_pace,
+)
 from fm_lightning.training.start import Start
 from fm_lightning.training.steppers import AutogradStepper, FusedStepper, Stepper
-from fm_lightning.training.trials import Trials
 
 TABLE_SPACE: Space = {"rank": [4, 8, 16, 32], "learning_rate": (0.005, 0.5)}
 TABLE_SPACE |= {"l2_linear": (1e-7, 1e-2), "l2_factors": (1e-6, 1e-1)}
 MLP_SPACE: Space = TABLE_SPACE | {"dropout": [0.0, 0.1, 0.3, 0.5]}
 MLP_SPACE["dense_learning_rate"] = 2e-4, 1e-2
+MOST_MEMBERS = 32
 
 
 class GradientModel(Model):
@@ -40,6 +50,7 @@ class GradientModel(Model):
         l2_factors: float | None,
         backend: BackendName,
         dense_learning_rate: float | None = None,
+        members: int | None = 1,
     ) -> None:
         super().__init__(rank, backend)
         given = {"learning_rate": learning_rate, "l2_linear": l2_linear, "l2_factors": l2_factors}
@@ -48,6 +59,22 @@ class GradientModel(Model):
         for name, value in self.given.items():
             allowed = 0 < value < math.inf or (value == 0 and name.startswith("l2"))
             require(allowed, f"model.{name}", value, "0 or more" if "l2" in name else "positive")
+        if members is not None:
+            require_whole(members, "model.members", 1, MOST_MEMBERS)
+            self.given["members"] = members
+        self.adapter: Adapter | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"adapter": None}
+
+    def choose_settings(self, data: DataModule, encoder: Encoder) -> dict[str, float]:
+        """A trained model keeps its members, and any other setting that it has."""
+        dense_rate = None if self.interaction == "fm" else self.usual_dense_rate
+        usual = usual_settings(data, encoder, dense_rate)
+        unused = {"members"} if self.trained else set()
+        unused |= {"dropout"} if self.hparams.get("dropout", 0) is not None else set()
+        chosen = {name: value for name, value in usual.items() if name not in unused} | self.chosen
+        return {name: value for name, value in chosen.items() if name not in self.given}
 
     @property
     def _fuses_steps(self) -> bool:
@@ -63,7 +90,7 @@ class GradientModel(Model):
     @property
     def longest_call(self) -> int:
         trainer: Any = self.trainer
-        shape = self.data.sizes[TRAIN], len(self.encoder.fields)
+        shape = self.rows_in_epoch, len(self.encoder.fields)
         return steps_in_a_call(self.data.batch_size, trainer.log_every_n_steps, *shape)
 
     def calls(self) -> tuple[int, bool]:
@@ -79,20 +106,18 @@ class GradientModel(Model):
         return AdagradAdam(self.table, dense)
 
     def make_stepper(self, start: Start, state: dict[str, Any]) -> Stepper:
-        table, batch_size = self.table, start.data.batch_size
+        table, batch_size = self.table, self.rows_in_step
         optimizer: Any = self.trainer.optimizers[0]
-        known = self.chosen | self.given
-        found = choose_settings(Trials(start, self.rank, batch_size, self.backend), known)
-        if self.interaction != "fm" and "dense_learning_rate" not in known:
-            found |= choose_dense_rate(start, self.usual_dense_rate)
-        if found:
-            self.chosen = self.trainer.strategy.broadcast(self.chosen | found)
-            self.print(f"\nChosen: {', '.join(f'{k} {v:g}' for k, v in found.items())}.")
-        self.chosen = {name: value for name, value in self.chosen.items() if name not in self.given}
-        known = self.chosen | self.given
-        table.set_penalties(known["l2_linear"], known["l2_factors"], start.encoded.frequencies)
+        paced = self.adapts and "learning_rate" in self.chosen
+        table.pace = vector_pace(self.encoder) if paced else 1.0
+        self.adapter = Adapter(self, start, optimizer, state)
+        known = {name: each for name, each in self.field_penalties.items() if name in self.chosen}
+        first = first_penalties(start.data, self.encoder, self.chosen) if self.adapts else {}
+        self.field_penalties = first | known
         if start.kind == "fresh":
-            table.start_from(self.task.raw_constant)
+            spread = start_spread(self.encoder, self.members)
+            table.start_from(self.task.raw_constant, self.adapter.frequencies, spread)
+            self._show_settings()
         elif start.kind == "warm" and self.optimizer_state:
             old = {"state": deepcopy(self.optimizer_state)}
             optimizer.load_state_dict(optimizer.state_dict() | old)
@@ -107,11 +132,30 @@ class GradientModel(Model):
         masks = [each for each in self.modules() if isinstance(each, Masks)]
         return ReplayStepper(single, optimizer, batch_size, masks)
 
+    def _show_settings(self) -> None:
+        listed = [f"{k} {v:g}" for k, v in self.chosen.items() if k not in PENALTIES]
+        listed += [f"each field's {' and '.join(self.field_penalties)} as it trains"] * bool(
+            self.field_penalties
+        )
+        if listed and self.data.holds_out:
+            self.print(f"\nChosen: {', '.join(listed)}.")
+        if self.cross_validates:
+            self.print(f"Training and validation rows are pooled, in {self.members} folds.")
+
+    def training_state(self) -> dict[str, Any]:
+        return self.adapter.state() if self.adapter else super().training_state()
+
     def on_train_start(self) -> None:
-        """Set the rates only now, since a restored optimizer has those of its checkpoint."""
-        table, dense = self.trainer.optimizers[0].param_groups
-        settings = {"dense_learning_rate": self.usual_dense_rate} | self.chosen | self.given
-        table["lr"], dense["lr"] = settings["learning_rate"], settings["dense_learning_rate"]
+        """Only now, since a restored optimizer has the rates and squares of its checkpoint."""
+        assert self.adapter is not None
+        self.adapter.set_rates()
+        self.adapter.set_penalties(self.penalty_share)
+        decays = self.members > 1 and "dense_learning_rate" in self.chosen
+        self.trainer.optimizers[0].param_groups[1]["weight_decay"] = WEIGHT_DECAY * decays
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        if self.adapter and self.cursor.epoch and not self.cursor.row:
+            self.adapter.adapt()
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         if self.trainer.world_size > 1:

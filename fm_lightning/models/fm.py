@@ -12,10 +12,12 @@ class FM(GradientModel):
 
     Args:
         rank: The length of a feature's vector. 0 is logistic regression.
-        learning_rate: Adagrad's rate, for the table. By default it is chosen on validation rows.
-        l2_linear: The penalty on Σ w_i², over all features. Chosen likewise.
-        l2_factors: The penalty on Σ ‖v_i‖², over all features. Chosen likewise.
+        learning_rate: Adagrad's rate, for the table. By default it is chosen from the data's shape.
+        l2_linear: The penalty on Σ w_i², over all features. By default each field gets its own.
+        l2_factors: The penalty on Σ ‖v_i‖², over all features. Likewise.
         backend: `auto` is `numba` on a CPU and `triton` on a GPU. `torch` uses no kernels.
+        members: How many models to average, each of which leaves out a fold of the rows. By
+            default 5 or 10, or 1 on a large log.
     """
 
     interaction = "fm"
@@ -27,8 +29,9 @@ class FM(GradientModel):
         l2_linear: float | None = None,
         l2_factors: float | None = None,
         backend: BackendName = "auto",
+        members: int | None = None,
     ) -> None:
-        super().__init__(rank, learning_rate, l2_linear, l2_factors, backend)
+        super().__init__(rank, learning_rate, l2_linear, l2_factors, backend, members=members)
         self.save_hyperparameters()
 
     def interact(self, lookup: Lookup) -> Tensor:

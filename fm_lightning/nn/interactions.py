@@ -1,7 +1,11 @@
 """Ways to turn a row's vectors into one number."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+
+from fm_lightning.nn.members import by_member, by_row, linear_each
 
 
 def pairwise(vectors: Tensor) -> Tensor:
@@ -18,12 +22,18 @@ class WeightedPairs(nn.Module):
     (rows, fields, rank) -> (rows,)
     """
 
-    def __init__(self, fields: int) -> None:
+    def __init__(self, fields: int, members: int = 1) -> None:
         super().__init__()
-        self.strengths = nn.Parameter(torch.ones(fields, fields).triu(1))
+        self.strengths = nn.Parameter(torch.ones(fields, fields).triu(1).repeat(members, 1))
+
+    def of_members(self) -> Tensor:
+        """(members, fields, fields)"""
+        return self.strengths.unflatten(0, (-1, self.strengths.shape[1])).triu(1)
 
     def forward(self, vectors: Tensor) -> Tensor:
-        return (self.strengths.triu(1) @ vectors * vectors).sum((1, 2))
+        strengths = self.of_members()
+        own = vectors.unflatten(0, (-1, len(strengths)))
+        return (strengths @ own * own).sum((2, 3)).flatten()
 
 
 class CrossNetwork(nn.Module):
@@ -32,13 +42,14 @@ class CrossNetwork(nn.Module):
     (rows, fields, rank) -> (rows,)
     """
 
-    def __init__(self, inputs: int, layers: int) -> None:
+    def __init__(self, inputs: int, layers: int, members: int = 1) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(inputs, inputs) for _ in range(layers))
-        self.output = nn.Linear(inputs, 1, bias=False)
+        self.layers = nn.ModuleList(nn.Linear(inputs, members * inputs) for _ in range(layers))
+        self.output = nn.Linear(inputs, members, bias=False)
 
     def forward(self, vectors: Tensor) -> Tensor:
-        crossed = first = vectors.flatten(1)
+        crossed = first = by_member(vectors.flatten(1), self.output.out_features)
+        layer: Any
         for layer in self.layers:
-            crossed = first * layer(crossed) + crossed
-        return self.output(crossed)[:, 0]
+            crossed = first * linear_each(crossed, layer.weight, layer.bias) + crossed
+        return by_row(linear_each(crossed, self.output.weight))[:, 0]

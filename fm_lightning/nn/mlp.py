@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from fm_lightning.errors import require, require_whole
+from fm_lightning.nn.members import by_member, by_row, linear_each
 
 OFFSETS = 2**18
 
@@ -20,19 +20,21 @@ class MLP(nn.Module):
     (rows, fields, rank) -> (rows,)
     """
 
-    def __init__(self, inputs: int, hidden: Sequence[int], dropout: float) -> None:
+    def __init__(
+        self, inputs: int, hidden: Sequence[int], dropout: float, members: int = 1
+    ) -> None:
         super().__init__()
         require(isinstance(hidden, Iterable), "model.hidden", hidden, "a list, such as [64, 64]")
         for width in hidden:
             require_whole(width, "model.hidden", 1)
         require(0 <= dropout < 1, "model.dropout", dropout, "at least 0 and below 1")
-        widths = [inputs, *hidden]
-        self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in neighbours(widths))
-        self.output = nn.Linear(widths[-1], 1, bias=False)
+        widths, self.members = [inputs, *hidden], members
+        self.hidden = nn.ModuleList(nn.Linear(a, members * b) for a, b in neighbours(widths))
+        self.output = nn.Linear(widths[-1], members, bias=False)
         self.masks = Masks(dropout)
 
     def forward(self, vectors: Tensor) -> Tensor:
-        units, scale = vectors.flatten(1), 1.0
+        units, scale = by_member(vectors.flatten(1), self.members), 1.0
         layer: Any
         for depth, layer in enumerate(self.hidden):
             weight = layer.weight if scale == 1 else layer.weight * scale
@@ -43,11 +45,11 @@ class MLP(nn.Module):
                 units.detach().mul_(self.masks.like(units))
                 scale = 1 / (1 - self.masks.rate)
             units = units.relu_()
-        return linear(units, self.output.weight * scale)[:, 0]
+        return by_row(linear_each(units, self.output.weight * scale))[:, 0]
 
     def layer(self, units: Tensor, weight: Tensor, bias: Tensor, first: bool) -> Tensor:
         """The units of every layer but the first have been through a ReLU."""
-        return linear(units, weight, bias)
+        return linear_each(units, weight, bias)
 
 
 class Masks(nn.Module):

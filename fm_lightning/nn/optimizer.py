@@ -12,11 +12,12 @@ from fm_lightning.nn.table import EmbeddingTable
 NAMES_PRECISION = torch.__version__ >= "2.9"
 
 
-class AdagradAdam(torch.optim.Adam):
+class AdagradAdam(torch.optim.AdamW):
     """Adagrad on the rows of the table that a batch touched, and Adam on dense layers."""
 
     def __init__(self, table: EmbeddingTable, dense: Sequence[nn.Parameter]) -> None:
-        super().__init__([{"params": it} for it in ([*table.parameters()], dense)], 0.0, fused=True)
+        groups = [{"params": it} for it in ([*table.parameters()], dense)]
+        super().__init__(groups, 0.0, weight_decay=0.0, fused=True)
         self.table = table
         for parameter in table.parameters():
             # Adam expects a step count in every state that it loads.

@@ -45,17 +45,19 @@ class FieldSums(NamedTuple):
 class EmbeddingTable(nn.Module):
     """One table for all fields, whose step costs nothing for the rows it does not touch.
 
-    The penalty is l2_linear Σ w_i² + l2_factors Σ ‖v_i‖² over all features. A batch charges
-    each occurrence of feature i that feature's term divided by its frequency, which comes to
+    The penalty is Σ l2_linear_i w_i² + Σ l2_factors_i ‖v_i‖² over all features. A batch charges
+    each occurrence of feature i that feature's terms divided by its frequency, which comes to
     the same on average.
 
     Args:
         sizes: Each field's number of features. Their rows follow each other in this order.
         linear_only: This many leading fields have weights but no vectors.
         with_fields: Whether a lookup returns each field's vector.
+        members: How many models lie side by side. Each feature has a row for each, in a run.
     """
 
-    inverse_frequency: Tensor
+    charges: Tensor
+    """(table rows, 2): what an occurrence costs, for w² and for ‖v‖²."""
 
     def __init__(
         self,
@@ -63,57 +65,81 @@ class EmbeddingTable(nn.Module):
         rank: int,
         linear_only: int = 0,
         with_fields: bool = False,
-        generator: torch.Generator | None = None,
+        members: int = 1,
     ) -> None:
         super().__init__()
-        self.sizes, self.linear_only, self.with_fields = list(sizes), linear_only, with_fields
-        self.l2_linear = self.l2_factors = 0.0
+        self.sizes = sizes = [size * members for size in sizes]
+        self.linear_only, self.with_fields, self.members = linear_only, with_fields, members
+        self.pace = 1.0
+        """The vectors' learning rate, over that of the weights."""
         self.bias = nn.Parameter(torch.zeros(1))
         self.linear = nn.Parameter(torch.zeros(sum(sizes), 1))
-        factors = torch.empty(sum(sizes), rank).normal_(std=START_SPREAD, generator=generator)
-        self.factors = nn.Parameter(factors)
-        self.register_buffer("inverse_frequency", torch.zeros(sum(sizes)), persistent=False)
+        self.factors = nn.Parameter(torch.empty(sum(sizes), rank).normal_(std=START_SPREAD))
+        self.register_buffer("charges", torch.zeros(sum(sizes), 2), persistent=False)
 
     @staticmethod
     def width(rank: int) -> int:
         """How many numbers a vector takes in memory."""
         return rank
 
-    def set_penalties(self, l2_linear: float, l2_factors: float, frequencies: Tensor) -> None:
-        """The frequencies say how often each feature occurs in a training row, on average."""
-        self.l2_linear, self.l2_factors = l2_linear, l2_factors
-        self.inverse_frequency.copy_(torch.where(frequencies > 0, 1 / frequencies, 0))
+    def set_penalties(self, penalties: Tensor, frequencies: Tensor) -> None:
+        """Set the charges in place, where a CUDA graph finds them too.
+
+        Args:
+            penalties: (table rows, 2), or (2,) for all: l2_linear and l2_factors.
+            frequencies: How often each row's feature occurs in a training row, on average.
+        """
+        self.charges.copy_(penalties * torch.where(frequencies > 0, 1 / frequencies, 0)[:, None])
+
+    @torch.no_grad()
+    def limit_steps(
+        self, part: int, squares: Sequence[Tensor], rate: float, curvatures: Tensor
+    ) -> None:
+        """Raise Adagrad's squares until no step exceeds its gradient over its row's curvature.
+
+        Left alone, a feature's first step is the whole rate, however little speaks for it.
+
+        Args:
+            part: 0 for the weights, and 1 for the vectors.
+        """
+        least = (rate * (self.pace if part else 1) * curvatures).square()
+        squares[1 + part].clamp_(min=least[:, None].to(self.bias))
 
     def grown_from(self, old: "EmbeddingTable") -> tuple[Tensor, Tensor]:
         """For each row, the smaller table's row for its value, and whether that was its own.
 
-        A value that is new was unknown before, so it comes from its field's first row.
+        A value that is new was unknown before, so it comes from its field's first feature.
         """
         own = [torch.arange(now) < then for then, now in zip(old.sizes, self.sizes, strict=True)]
         starts = accumulate(old.sizes[:-1], initial=0)
-        rows = [start + torch.arange(len(it)) * it for start, it in zip(starts, own, strict=True)]
+        places = (torch.arange(len(it)) for it in own)
+        rows = [
+            n + at.where(it, at % self.members)
+            for n, at, it in zip(starts, places, own, strict=True)
+        ]
         return torch.cat(rows), torch.cat(own)
 
     def gather(self, indices: Tensor, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The weights w_i x_i and the vectors v_i x_i of these features, outside training."""
-        weights, vectors = self.linear[indices][..., 0], self.factors[indices]
+        weights, vectors = embedding(indices, self.linear)[..., 0], embedding(indices, self.factors)
         if values is None:
             return weights, vectors
         return weights * values, vectors * values[..., None]
 
     @torch.no_grad()
-    def start_from(self, constant: float) -> None:
+    def start_from(self, constant: float, frequencies: Tensor, spread: float) -> None:
         """Predict a constant, and make the features that will never be trained neutral."""
         self.bias.fill_(constant)
-        self.factors[self.inverse_frequency == 0] = 0
+        self.factors.mul_(spread / START_SPREAD)[frequencies.to(self.bias.device) == 0] = 0
         self.factors[: sum(self.sizes[: self.linear_only])] = 0
 
     @torch.no_grad()
     def fill_unknown(self, start: int, frequencies: Tensor) -> None:
         """If a field's unknown feature is in no row, make it the mean of the field's features."""
         if not frequencies[0]:
-            for each in (self.linear[start:], self.factors[start:]):
-                each[0] = (frequencies / frequencies.sum()).to(each) @ each[: len(frequencies)]
+            for each in (self.linear, self.factors):
+                own = each.unflatten(0, (-1, self.members))[start : start + len(frequencies)]
+                own[0] = torch.tensordot((frequencies / frequencies.sum()).to(each), own, 1)
 
     def forward(self, batch: Batch) -> Lookup:
         linear, pairs, fields, penalties = self.sum_rows(batch)
@@ -152,10 +178,9 @@ class EmbeddingTable(nn.Module):
         vectors = embedding(indices[:, first:], factors, sparse=True)
         penalties = weights.new_zeros(len(weights))
         if self.training:
-            charges = self.inverse_frequency[indices] * (1 if values is None else values != 0)
-            on_weights = (charges * weights.square()).sum(1)
-            on_factors = (charges[:, first:] * vectors.square().sum(2)).sum(1)
-            penalties = self.l2_linear * on_weights + self.l2_factors * on_factors
+            charges = self.charges[indices] * (1 if values is None else values[..., None] != 0)
+            penalties = (charges[..., 0] * weights.square()).sum(1)
+            penalties = penalties + (charges[:, first:, 1] * vectors.square().sum(2)).sum(1)
         if values is None:
             return weights, vectors, penalties
         return weights * values, vectors * values[:, first:, None], penalties
@@ -179,9 +204,12 @@ class EmbeddingTable(nn.Module):
         if (gradient := self.bias.grad) is not None:
             squares[0].addcmul_(gradient, gradient)
             self.bias.sub_(rate * gradient / (squares[0].sqrt() + EPSILON))
-        for parameter, summed in zip((self.linear, self.factors), squares[1:], strict=True):
-            if (gradient := parameter.grad) is not None:
-                adagrad_step(parameter, summed, gradient._indices()[0], gradient._values(), rate)
+        for each, summed, pace in (
+            (self.linear, squares[1], 1),
+            (self.factors, squares[2], self.pace),
+        ):
+            if (gradient := each.grad) is not None:
+                adagrad_step(each, summed, gradient._indices()[0], gradient._values(), rate * pace)
         self.bias.grad = self.linear.grad = self.factors.grad = None
 
 

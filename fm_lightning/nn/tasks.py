@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
+import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
@@ -22,6 +23,9 @@ class Task(ABC):
     scale: float = 1.0
     constant: float = 0.0
     """The best output that knows nothing of a row."""
+    low: float = -math.inf
+    high: float = math.inf
+    """The range that predicted numbers are clipped to."""
 
     name: ClassVar[str]
     logistic: ClassVar[bool]
@@ -56,8 +60,24 @@ class Task(ABC):
     def output(self, raw: Tensor) -> Tensor:
         return self.offset + (raw if self.logistic else self.scale * raw.double())
 
+    @property
+    def clips(self) -> bool:
+        return self.high - self.low < math.inf
+
+    def clipped(self, output: Tensor) -> Tensor:
+        if not self.clips:
+            return output
+        # As tensors, since ONNX would round plain numbers to 32 bits.
+        return output.clamp(output.new_tensor(self.low), output.new_tensor(self.high))
+
     def score(self, output: Tensor) -> Tensor:
-        return output.double().sigmoid() if self.logistic else output.double()
+        return output.double().sigmoid() if self.logistic else self.clipped(output.double())
+
+    def derivatives(self, raw: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The first and the second of each row's loss, in its raw output."""
+        if not self.logistic:
+            return raw - self.targets(labels), torch.ones_like(raw)
+        return raw.sigmoid() - labels, raw.sigmoid() * (-raw).sigmoid()
 
     def targets(self, labels: Tensor) -> Tensor:
         """What the raw outputs are fitted to."""

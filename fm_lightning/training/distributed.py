@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from fm_lightning.backends.deferred import DeferredTable, Pending
 from fm_lightning.nn.table import EmbeddingTable
 
-NOT_FOR_DDP = ("table.linear", "table.factors", "table.inverse_frequency")
+NOT_FOR_DDP = ("table.linear", "table.factors", "table.charges")
 
 
 @torch.no_grad()

@@ -73,7 +73,7 @@ class MetricLogger(nn.Module):
 
     def add_held_out(self, outputs: Tensor, batch: Batch, in_full: bool) -> None:
         """With `in_full`, also evaluate the constant and any groups."""
-        self.held_out.update(outputs, batch.labels, batch.weights)
+        self.held_out.update(self.task.clipped(outputs), batch.labels, batch.weights)
         if in_full:
             constant = torch.full_like(outputs, self.task.constant)
             self.guessed.update(constant, batch.labels, batch.weights)

@@ -35,6 +35,10 @@ class Network(LightningModule, ABC):
 
     interaction: ClassVar[Literal["fm", "pairs", "other"]] = "other"
     """What `interact` is: the plain FM's, pairs of fields with `pair_strengths`, or more."""
+    trains_on_validation = False
+    """Whether the validation rows train too, and nothing is validated."""
+    penalty_share = 1.0
+    """A factor on all penalties, with which a fit on more rows keeps their prior."""
     table: EmbeddingTable
 
     def __init_subclass__(cls) -> None:
@@ -56,6 +60,12 @@ class Network(LightningModule, ABC):
         self.task: Task = Binary()
         self.chosen: dict[str, float] = {}
         """The settings that were left to the model, as it chose them."""
+        self.given: dict[str, float] = {}
+        """Those of them that the user has given."""
+        self.field_penalties: dict[str, list[float]] = {}
+        """For l2_linear and l2_factors, unless given: one for each level of each field."""
+        self.adapts = True
+        """Whether its chosen settings follow the held-out rows. Those of format 1 do not."""
         self.optimizer_state: dict[int, dict[str, Tensor]] = {}
         """That of the checkpoint or of the last fit, for a warm start."""
 
@@ -63,17 +73,43 @@ class Network(LightningModule, ABC):
     def interact(self, lookup: Lookup) -> Tensor:
         """The part of the raw output beyond the linear one: (rows,)."""
 
+    def choose_settings(self, data: DataModule, encoder: Encoder) -> dict[str, float]:
+        """What `chosen` is to be in a fit on this data."""
+        return self.chosen
+
     def build_layers(self, fields: int) -> None:
         """Make any dense layers, given how many fields have vectors."""
 
     def pair_strengths(self, fields: int) -> Tensor:
-        """How much each pair of fields counts. The diagonal is for the pairs within a list."""
+        """How much each pair of fields counts. The diagonal is for the pairs within a list.
+
+        (fields, fields), or (members, fields, fields)
+        """
         return torch.ones(fields, fields)
 
     def forward(self, batch: Batch) -> Tensor:
-        """Each row's logit on the true scale or, for regression, its prediction."""
-        lookup = self.table(batch)
-        return self.task.output(lookup.linear + self.interact(lookup))
+        """Each row's logit on the true scale or, for regression, its number before any clipping.
+
+        It is the members' mean, unless the rows have been dealt to members.
+        """
+        return self.task.output(self.raw_outputs(batch))
+
+    def raw_outputs(self, batch: Batch) -> Tensor:
+        lookup = self.table(batch.for_members(self.members))
+        return (lookup.linear + self.interact(lookup)).view(len(batch.labels), -1).mean(1)
+
+    @property
+    def settings(self) -> dict[str, float]:
+        return self.chosen | self.given
+
+    @property
+    def members(self) -> int:
+        return int(self.settings.get("members", 1))
+
+    @property
+    def cross_validates(self) -> bool:
+        """Whether its members trained on the validation rows too, and validated on their folds."""
+        return bool(self.provenance.folded)
 
     @property
     def trained(self) -> bool:
@@ -89,21 +125,23 @@ class Network(LightningModule, ABC):
         paired, plain = len(encoder.fields) - encoder.linear_only, self.interaction == "fm"
         if not (plain or (paired and self.rank)):
             raise InputError(f"{type(self).__name__} needs a rank over 0 and a field with vectors.")
-        refuse_if_too_large(encoder.size, self.rank, self.backend)
-        self.encoder = encoder
-        self.table = self.backend.table(encoder.sizes, self.rank, encoder.linear_only, not plain)
+        refuse_if_too_large(encoder.size * self.members, self.rank, self.backend)
+        self.encoder, shape = encoder, (encoder.sizes, self.rank, encoder.linear_only)
+        self.table = self.backend.table(*shape, not plain, self.members)
         self.build_layers(paired)
 
-    def outline(self, encoder: Encoder) -> Self:
+    def outline(self, encoder: Encoder, chosen: dict[str, float]) -> Self:
         """A model like this one for those features, whose weights have shapes and no memory."""
         with torch.device("meta"), torch.random.fork_rng([]):
             outline = type(self)(**self.hparams)
+            outline.chosen = chosen
             outline.build(encoder)
         return outline
 
     def meet(self, data: DataModule) -> None:
         """Tell the data what the model remembers of its earlier data, and check that it fits."""
         data.follow(self.provenance, self.encoder)
+        data.steps_in_epoch = 100 if self.interaction == "fm" else 50  # Autograd's steps cost more.
         if self.trained and data.task != self.task.name:
             raise InputError(f"The model was not trained for `data.task` {data.task}.")
 
@@ -121,6 +159,8 @@ class Network(LightningModule, ABC):
             "encoder": {"fields": self.encoder.json},
             "task": [self.task.name, *astuple(self.task)],
             "chosen": self.chosen,
+            "field_penalties": self.field_penalties,
+            "adapts": self.adapts,
             "provenance": self.provenance.state(),
             "cursor": [self.cursor.seed, self.cursor.epoch, self.cursor.row],
         }
@@ -129,9 +169,14 @@ class Network(LightningModule, ABC):
         ours = stored.our_entry(checkpoint)
         with stored.damage_reported("The checkpoint"):
             encoder = Encoder.from_json(ours["encoder"]["fields"])
-            stored.refuse_misfit(checkpoint, self.outline(encoder))  # Before any size is believed.
+            chosen = {name: value + 0 for name, value in ours["chosen"].items()}
+            stored.refuse_misfit(
+                checkpoint, self.outline(encoder, chosen)
+            )  # Before any size is believed.
             self.task = TASKS[ours["task"][0]](*map(float, ours["task"][1:]))
-            self.chosen, self.provenance = dict(ours["chosen"]), Provenance.of(ours["provenance"])
+            self.chosen, self.provenance = chosen, Provenance.of(ours["provenance"])
+            self.field_penalties = dict(ours["field_penalties"])
+            self.adapts = bool(ours["adapts"])
             self.cursor.seed, self.cursor.epoch, self.cursor.row = map(int, ours["cursor"])
             self.optimizer_state = checkpoint.get("optimizer_states", [{"state": {}}])[0]["state"]
         self.build(encoder)

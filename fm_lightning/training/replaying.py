@@ -82,13 +82,13 @@ class ReplayStepper(Stepper):
 
     def _capture(self, recording: Recording, batch: Batch) -> None:
         """Record the steps without taking them. If that fails, all later ones are plain."""
-        inputs, graph, collects = batch.apply(torch.clone), torch.cuda.CUDAGraph(), gc.isenabled()
+        inputs, collects = batch.apply(torch.clone), gc.isenabled()
         pool = next((each.graph.pool() for each in self.recordings.values() if each.graph), None)
         for masks, places in zip(self.masks, recording.places, strict=True):
             masks.planned = iter(places.unbind())
         gc.disable()  # Freeing an earlier fit's graph during a capture would break it.
         try:
-            with _capturing(graph, pool, self.stream):
+            with _capturing(graph := torch.cuda.CUDAGraph(), pool, self.stream):
                 recording.outputs = self._take_steps(inputs)
             recording.graph, recording.inputs = graph, _tensors(inputs)
             recording.kept = [each.drawn for each in self.masks]

@@ -1,14 +1,18 @@
 """How a fit starts: afresh, from a checkpoint of the same run, or from an earlier model."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal, Self
+
+import numpy as np
 
 from fm_lightning.backends import choose_backend
 from fm_lightning.data.encoded import Encoded
+from fm_lightning.data.folds import Folds
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.provenance import Provenance
-from fm_lightning.data.splits import TEST, VAL
-from fm_lightning.errors import InputError
+from fm_lightning.data.splits import TEST, TRAIN, VAL
+from fm_lightning.errors import InputError, require
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.nn.tasks import TASKS, Task
 from fm_lightning.training.network import Network, refuse_if_too_large
@@ -24,38 +28,42 @@ class Start:
     encoded: Encoded
     task: Task
     provenance: Provenance
+    chosen: dict[str, float]
+    folds: Folds | None
+    cross_validates: bool
 
     @classmethod
-    def resolve(
-        cls, model: Network, data: DataModule, resumed: bool, with_validation: bool
-    ) -> Self:
-        """Read and check the data. The model is not changed.
-
-        Args:
-            with_validation: Whether the validation rows train too.
-        """
+    def resolve(cls, model: Network, data: DataModule, resumed: bool) -> Self:
+        """Read and check the data. The model is not changed."""
         model.meet(data)
         if model.trained:
             data.adopt_fields(model.encoder)
             encoder = model.encoder if resumed else data.extended(model.encoder)
         else:
             encoder = data.encoder
-        refuse_if_too_large(encoder.size, model.rank, choose_backend("torch"))  # It takes least.
-        encoded, provenance = data.encoded(encoder), data.provenance(encoder, with_validation)
-        if not encoded.spread > 0:
+        least = encoder.size * model.members, model.rank, choose_backend("torch")
+        refuse_if_too_large(*least)
+        if not (encoded := data.encoded(encoder)).spread > 0:
             raise InputError(f"The training rows of {data.title} all have one label, or no weight.")
+        chosen = model.choose_settings(data, encoder)
+        members, rows = int((chosen | model.given).get("members", 1)), data.sizes[TRAIN]
+        require(members <= rows, "model.members", members, f"at most the {rows} training rows")
+        crosses = members > 1 and data.may_cross_validate(encoder)
+        with_validation = crosses or model.trains_on_validation
+        provenance = data.provenance(encoder, with_validation, crosses)
         if resumed:
             model.provenance.refuse_resuming(provenance)
         else:
             for split in (TEST,) if with_validation else (TEST, VAL):
                 data.refuse_evaluating(split)
-        old = model.task if model.trained else None
-        task = TASKS[data.task].fitted(encoded.mean, encoded.spread, data.negative_rate, old)
+        task = _fitted_task(data, encoded, model.task if model.trained else None, with_validation)
         kind: Literal["fresh", "warm"] = "warm" if model.trained else "fresh"
-        return cls("resumed" if resumed else kind, data, encoder, encoded, task, provenance)
+        settled = encoder, encoded, task, provenance, chosen, data.folds(encoder, members, crosses)
+        return cls("resumed" if resumed else kind, data, *settled, crosses)
 
     def build_weights(self, model: Network) -> None:
         """Give the model new weights or, in a warm start, its own with rows for the new values."""
+        model.chosen = self.chosen
         if self.kind != "warm":
             return model.build(self.encoder)
         old, weights = model.table, model.state_dict()
@@ -70,3 +78,17 @@ class Start:
         model.load_state_dict(weights | {"table.bias": weights["table.bias"] + shift})
         model.task = self.task
         return None
+
+
+def _fitted_task(
+    data: DataModule, encoded: Encoded, old: Task | None, with_validation: bool
+) -> Task:
+    task = TASKS[data.task].fitted(encoded.mean, encoded.spread, data.negative_rate, old)
+    if task.logistic or not data.clip:
+        return replace(task, low=-math.inf, high=math.inf)
+    ends = [old.low, old.high] if old else []
+    for rows in encoded.splits[: 1 + with_validation]:
+        labels = np.asarray(rows.labels)
+        labels = labels if rows.weights is None else labels[rows.weights.numpy() > 0]
+        ends += [float(labels.min()), float(labels.max())] if len(labels) else []
+    return replace(task, low=min(ends), high=max(ends))

@@ -14,7 +14,7 @@ KERNELS = runpy.run_path(Path(__file__).parents[2] / "fm_lightning/backends/trit
 TYPES = dict.fromkeys(["indices", "owners"], "*i32")
 TYPES |= dict.fromkeys(["bounds", "places", "scalar_sums", "vector_sums"], "*i64")
 TYPES |= dict.fromkeys(["rows", "singles", "fields", "first", "first_paired", "cells"], "i32")
-TYPES |= dict.fromkeys(["epsilon", "l2_linear", "l2_factors"], "fp32")
+TYPES |= dict.fromkeys(["epsilon", "pace"], "fp32")
 PLAIN = dict.fromkeys(["values", "bounds", "places", "vectors", "d_vectors"])
 RICH = {"RANK": 10, "WIDTH": 16, "CELLS": 32}
 

@@ -122,13 +122,12 @@ def test_the_triton_kernels_compile_for_sm_80_and_sm_90():
 
 
 @pytest.mark.parametrize("kind", [FM, DeepFM])
-def test_a_fit_on_triton_with_its_search_matches_pytorch(kind, monkeypatch):
+@pytest.mark.filterwarnings("ignore:The steps cannot be replayed")  # Not in the interpreter.
+def test_a_fit_on_triton_with_members_and_penalties_that_move_matches_pytorch(kind):
     pytest.importorskip("triton")
-    monkeypatch.setattr("fm_lightning.training.search.has_few_clicks", lambda _: False)
-    monkeypatch.setattr("fm_lightning.training.search.FEWEST_TRIALS", 1)
-    data = Table(clicks(30).drop(columns="seen at"), "clicked", batch_size=16)
-    fast, fitter = fit(kind, data, epochs=1, settings=ON_TRITON, backend="triton")
-    plain, plain_fitter = fit(kind, data, epochs=1, backend="torch")
+    data = Table(clicks(20)[["user_id", "price", "clicked"]], "clicked", batch_size=5)
+    fast, fitter = fit(kind, data, settings=ON_TRITON, backend="triton", members=2)
+    plain, plain_fitter = fit(kind, data, backend="torch", members=2)
     assert isinstance(fast.stepper, ReplayStepper)
     assert type(fast.table).__name__ == "TritonTable"
     assert (fast.chosen, fitter.global_step) == (plain.chosen, plain_fitter.global_step)
@@ -224,9 +223,9 @@ def test_auto_takes_a_mocked_gpu_only_for_a_long_fit_that_it_has_room_for(
 ):
     frame = clicks(100)[["item", "clicked"]]
     fields = {f"f{at}": {"kind": "hashed", "column": "item", "buckets": 99} for at in range(38)}
-    start = model.prepare(Table(frame, "clicked", fields=fields))
+    start = model.prepare(Table(frame, "clicked", fields=fields, batch_size=1024))
     start.encoder.size += 38 * (buckets - 99)
-    start.encoded.splits[0] = range(rows)
+    start.encoded.splits[0], start.chosen["members"] = range(rows), 1
     request.getfixturevalue("mocked_gpu")
     assert devices.with_device(options, model, start)["accelerator"] == expected
 

@@ -60,7 +60,8 @@ def make_table(kind, rows, rank, **options):
     with torch.no_grad():
         table.factors *= 30
         table.linear.copy_(0.3 * torch.randn(table.linear.shape))
-    table.set_penalties(0.02, 0.05, rows.frequencies(sum(SIZES)))
+    table.set_penalties(0.07 * torch.rand(sum(SIZES), 2), rows.frequencies(sum(SIZES)))
+    table.pace = 0.6
     optimizer = AdagradAdam(table, [])
     optimizer.param_groups[0]["lr"] = 0.1
     return table, optimizer
@@ -139,16 +140,16 @@ def test_two_lookups_before_one_step_give_the_gradient_of_their_sum(backend):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4, check_device=False)
 
 
-def through_mlp(kind, rows, inputs, hidden, dropout):
+def through_mlp(kind, rows, inputs, *settings):
     """The outputs, and the gradients of the inputs and of every parameter."""
     torch.manual_seed(3)
-    mlp, vectors = kind(inputs, hidden, dropout), torch.randn(rows, inputs, 1, requires_grad=True)
+    mlp, vectors = kind(inputs, *settings), torch.randn(rows, inputs, 1, requires_grad=True)
     outputs = mlp(vectors)
     return outputs, torch.autograd.grad(outputs.sin().sum(), [vectors, *mlp.parameters()])
 
 
 @pytest.mark.parametrize(
-    "shape", [(256, 256, [256], 0), (301, 333, [257, 300, 8], 0.5), (777, 624, [400, 320], 0.1)]
+    "shape", [(256, 256, [256], 0), (301, 333, [257, 300, 8], 0.5), (777, 624, [400, 320], 0.1, 3)]
 )
 def test_wide_layers_match_pytorch(shape, monkeypatch):
     monkeypatch.setattr("fm_lightning.backends.numba.mlp.PAYS", True)

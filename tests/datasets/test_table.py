@@ -217,13 +217,13 @@ def test_test_rows_change_nothing_even_when_settings_are_chosen(kind):
     assert_same(*(fit(kind, Table(each, "clicked"))[0].state_dict() for each in (frame, changed)))
 
 
-def test_held_out_rows_change_neither_the_encoder_nor_the_weights():
+def test_held_out_rows_change_neither_the_encoder_nor_the_weights_of_one_member():
     frame, other = clicks(), clicks(seed=1)
     other = other.assign(
         user_id=other.user_id + 900, price=other.price * 99, tags="x|y", item="new"
     )
     changed = frame.where(pd.Series(Table(frame, "clicked").splits == TRAIN), other, axis=0)
-    given = {"learning_rate": 0.1, "l2_linear": 1e-3, "l2_factors": 1e-3}
+    given = {"learning_rate": 0.1, "l2_linear": 1e-3, "l2_factors": 1e-3, "members": 1}
     first, second = (fit(FM, Table(each, "clicked"), **given)[0] for each in (frame, changed))
     assert not changed.equals(frame)
     assert first.encoder.json == second.encoder.json
@@ -262,7 +262,14 @@ def test_one_row_standing_for_ten_gives_the_loss_and_metrics_of_the_ten(backend)
         data = Table(rows, "clicked", val_path=val, test_path=test, batch_size=len(rows), **options)
         data.encoder = results[0][0] if results else data.encoder
         model, fitter = fit(
-            FM, data, epochs=5, l2_factors=0.01, l2_linear=1e-3, learning_rate=0.05, backend=backend
+            FM,
+            data,
+            epochs=5,
+            l2_factors=0.01,
+            l2_linear=1e-3,
+            learning_rate=0.05,
+            backend=backend,
+            members=1,
         )
         figures = dict(fitter.callback_metrics)
         results.append((data.encoder, figures, fitter.test(model, data, verbose=False)))

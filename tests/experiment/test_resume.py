@@ -14,8 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fm_lightning import FM, BayesianFM, DeepFM, MovieLens
 
-STEPS = 17  # In an epoch.
-FM_OPTIONS, DEEP_OPTIONS = ["--model", "FM"], ["--model", "DeepFM", "--model.dropout", 0.3]
+STEPS = 15  # In an epoch, with five members.
+FM_OPTIONS = ["--model", "FM", "--model.members", 5]
+DEEP_OPTIONS = ["--model", "DeepFM", "--model.dropout", 0.3]
 
 
 @pytest.fixture

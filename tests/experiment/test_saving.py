@@ -23,7 +23,7 @@ def _every_checkpoint_is_large(monkeypatch):
 
 
 def run(**options):
-    model, data = FM(10, 0.02, 1e-3, 1e-3), Table(clicks(), "clicked")
+    model, data = FM(10, 0.02, 1e-3, 1e-3), Table(clicks(), "clicked", batch_size=1024)
     return fit(model, data, name="a", max_epochs=2, final=False, logger=False, **options)
 
 
@@ -99,7 +99,10 @@ def test_quick_validations_within_an_epoch_leave_the_files_that_saving_each_woul
         monkeypatch.setattr("fm_lightning.experiment.saving.SOON", soon)
         options = {"val_check_interval": 2, "max_epochs": 1, "patience": None, "final": False}
         options |= {"name": str(soon), "save_minutes": 0 if ending == "saving often" else 5}
-        model, data = FM(10, 3.0, 0, 0), Table(clicks(), "clicked", batch_size=60)
+        model, data = (
+            FM(10, 3.0, 0, 0, members=1),
+            Table(clicks(), "clicked", batch_size=60, smooth=False),
+        )
         with suppress(KeyError):
             fit(model, data, callbacks=LambdaCallback(on_validation_start=fail), **options)
         saved = [

@@ -228,7 +228,7 @@ def test_a_warm_start_on_a_grown_log_holds_out_only_new_rows():
 
 
 def test_optimizer_state_follows_its_value():
-    _, fitter = fit(FM, Table(FRAME, "clicked"))
+    _, fitter = fit(FM, Table(FRAME, "clicked"), l2_factors=1e-3, members=3)
     fitter.save_checkpoint("old.ckpt")
     later = FRAME.assign(item=FRAME.item + "x", user_id=101)
     model = Predictor.load("old.ckpt").warm_start()
@@ -237,7 +237,7 @@ def test_optimizer_state_follows_its_value():
     def sums(fitted, user):
         encoder = fitted.lightning_module.encoder
         offset = encoder.offsets[list(encoder.fields).index("user_id")]
-        row = offset + 1 + encoder.fields["user_id"].vocabulary.index(user)
+        row = 3 * (offset + 1 + encoder.fields["user_id"].vocabulary.index(user)) + 2
         return row, fitted.optimizers[0].adagrad()[0][2][row]
 
     assert sums(again, "100")[0] != sums(fitter, "100")[0]
@@ -256,7 +256,7 @@ def two_days(tmp_path_factory):
 @every_model
 def test_on_a_second_day_it_beats_that_day_alone(cli, refusal, kind, two_days):
     options = ["fit", "--name=a", *small(kind), "--data=Table", "--data.label=label", "--data.path"]
-    options[2:2] = ["--model=BayesianFM", "--model.prior=0.001"] * (kind not in GRADIENT_MODELS)
+    options[4:4] = ["--model.members=2" if kind in GRADIENT_MODELS else "--model.prior=0.001"]
     cli(*options, two_days[0])
     old = Path("runs/a/version_0/checkpoints/best.ckpt")
     content = old.read_bytes()

@@ -26,8 +26,8 @@ class OnKernels(Callback):
 
 @pytest.fixture
 def fit(monkeypatch):
-    """101 test rows, and a last batch of one row, which one process goes without."""
-    for name, rows in (("train", 3 * 128 + 1), ("val", 51), ("test", 101)):
+    """101 test rows and, for five members, a last batch of one row, which one process lacks."""
+    for name, rows in (("train", 481), ("val", 51), ("test", 101)):
         clicks(rows, seed=rows).assign(w=np.arange(rows) % 3 + 1).to_csv(f"{name}.csv", index=False)
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -106,7 +106,7 @@ def test_two_processes_give_the_weights_and_metrics_of_one_and_resume_exactly(cl
 
 
 def test_two_torchrun_nodes_with_a_cache_each_train_an_mlp_as_one_process_does(cli, fit):
-    options = fit[0], "--model=DeepFM", *fit[1:], "--final=true"
+    options = fit[0], "--model=DeepFM", *fit[1:], "--model.dropout=0", "--final=true"
     cli(*options, "--name=one")
     on_two_nodes(*options, "--name=two", ON_KERNELS)
     assert all(any(Path(f"cache{node}").rglob("indices")) for node in range(2))

@@ -100,7 +100,7 @@ def test_a_plain_trainer_that_finds_a_mocked_apple_gpu_trains_on_the_cpu(data, m
 
 
 def test_any_logger_records_the_settings_that_were_chosen(data):
-    model, _ = fit(FM, data, settings={"logger": (logger := CSVLogger("csv"))})
+    model, _ = fit(FM, data, epochs=1, settings={"logger": (logger := CSVLogger("csv"))})
     logged = yaml.safe_load(Path(logger.log_dir, "hparams.yaml").read_text())
     assert logged["l2_factors"] == model.chosen["l2_factors"] > 0
 

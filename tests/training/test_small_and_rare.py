@@ -10,21 +10,6 @@ from sweep import Shape, judge
 
 from fm_lightning import BayesianFM, Table
 from fm_lightning.bayes.posterior import Posterior
-from fm_lightning.training.trials import Trials
-
-
-@pytest.fixture(autouse=True)
-def _one_search_for_each_table(monkeypatch):
-    """FM and DeepFM run the very same trials."""
-
-    def remembered(trials, settings, folds, epochs):
-        key = trials.start.encoded.checksum, trials.rank, *sorted(settings.items()), folds, epochs
-        if key not in losses:
-            losses[key] = on_folds(trials, settings, folds, epochs)
-        return losses[key]
-
-    losses, on_folds = {}, Trials.on_folds
-    monkeypatch.setattr(Trials, "on_folds", remembered)
 
 
 @pytest.mark.searches

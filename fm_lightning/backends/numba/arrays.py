@@ -37,13 +37,12 @@ class Adagrad(NamedTuple):
 
     linear_squares: np.ndarray
     factor_squares: np.ndarray
-    inverse_frequency: np.ndarray
+    charges: np.ndarray
     paired: int
     """The first feature that has a vector."""
     rate: np.float32
     epsilon: np.float32
-    l2_linear: np.float32
-    l2_factors: np.float32
+    factor_rate: np.float32
 
 
 class ThreadScratch(NamedTuple):

@@ -52,7 +52,7 @@ def train(
             _gather(len(scratch.starts), order[start:stop], (cells.indices, cells.values), rows)
         lists = cells.items, cells.item_values, cells.starts[start:stop], cells.stops[start:stop]
         some = Cells(*rows, *lists, cells.first)
-        look_up(zero, len(scratch.starts), some, table, adagrad.inverse_frequency[:0], buffers)
+        look_up(zero, len(scratch.starts), some, table, adagrad.charges[:0], buffers)
 
         by_row = np.empty((3, stop - start), np.float32)
         fullness = float32((stop - start) / batch_size)

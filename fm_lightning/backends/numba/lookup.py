@@ -15,7 +15,7 @@ AHEAD = 4
 
 class Outputs(NamedTuple):
     sums: np.ndarray
-    """(4, rows): the linear part, the pairs, and the norms of the weights and of the factors."""
+    """(3, rows): the linear part, the pairs and the penalty."""
     totals: np.ndarray
     """For each row, Σ x_i v_i."""
     fields: np.ndarray
@@ -26,7 +26,7 @@ class Outputs(NamedTuple):
 def look_up(
     zero: Any, threads: int, cells: Cells, table: Weights, charges: np.ndarray, out: Outputs
 ) -> None:
-    """Fill the outputs. The norms count each feature by its charge, and are 0 with no charges."""
+    """Fill the outputs. With no charges, the penalty is 0."""
     for thread in prange(threads):
         start = len(cells.indices) * int64(thread) // threads
         stop = len(cells.indices) * (int64(thread) + 1) // threads
@@ -65,14 +65,14 @@ def _sum_rows(zero: Any, start: int, stop: int, cells: Cells, table: Weights, ou
             store(totals, row * chunks + chunk, summed)
             pairs += summed * summed - squared
         sums[0, row], sums[1, row] = weighted, float32(0.5) * total(pairs)
-        sums[2, row] = sums[3, row] = 0
+        sums[2, row] = 0
 
 
 @lean
 def _sum_fields(
     zero: Any, start: int, stop: int, cells: Cells, table: Weights, charges: Any, out: Outputs
 ) -> None:
-    """The norms and the fields' vectors, neither of which a plain FM's step needs."""
+    """The penalty and the fields' vectors, neither of which a plain FM's step needs."""
     (linear, factors, chunks), (sums, _, fields) = table, out
     for row in range(uint64(start), uint64(stop)):
         norms = zero
@@ -82,12 +82,14 @@ def _sum_fields(
                 (indices, values, first), summed = run_of(cells, row, run), zero
                 for at in range(uint64(len(indices))):
                     index, x = indices[at], value_at(values, at)
-                    charge = charges[index] if len(charges) and x else float32(0)
-                    norm += linear[index] * linear[index] * charge
+                    on_weight = on_vector = float32(0)
+                    if len(charges) and x:
+                        on_weight, on_vector = charges[index, 0], charges[index, 1]
+                    norm += linear[index] * linear[index] * on_weight
                     if at >= first:
                         vector = load(factors, index * chunks + chunk, zero)
-                        norms += vector * vector * charge
+                        norms += vector * vector * on_vector
                         summed = summed + vector * x if run else vector * x
                         if len(fields):
                             store(fields, field_of(cells, row, run, at) * chunks + chunk, summed)
-        sums[2, row], sums[3, row] = norm, total(norms)
+        sums[2, row] = norm + total(norms)

@@ -21,7 +21,7 @@ class KernelMLP(MLP):
 
     def layer(self, units: Tensor, weight: Tensor, bias: Tensor, first: bool) -> Tensor:
         plain = self.training and PAYS and units.is_cpu and units.dtype == torch.float32
-        large = plain and min(len(units), *weight.shape) >= SMALLEST
+        large = plain and min(*units.shape[1:], len(weight) // len(units)) >= SMALLEST
         if large and not torch.is_autocast_enabled("cpu"):
             return _Layer.apply(units, weight, bias, first)
         return super().layer(units, weight, bias, first)
@@ -30,17 +30,22 @@ class KernelMLP(MLP):
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, units: Tensor, weight: Tensor, bias: Tensor, first: bool) -> Tensor:
-        context.save_for_backward(units, weight)
-        return (units @ weight.T if first else _product(units, weight.T)).add_(bias)
+        weights = weight.view(len(units), -1, weight.shape[1])
+        context.save_for_backward(units, weights)
+        products = units @ weights.mT if first else _products(units, weights.mT)
+        return products.add_(bias.view(len(units), 1, -1))
 
     @staticmethod
     def backward(context: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
-        units, weight = context.saved_tensors
-        return _product(gradients, weight), _product(gradients.T, units), gradients.sum(0), None
+        units, weights = context.saved_tensors
+        of_weights = _products(gradients.mT, units).flatten(0, 1)
+        return _products(gradients, weights), of_weights, gradients.sum(1).flatten(), None
 
 
-def _product(sparse: Tensor, dense: Tensor) -> Tensor:
-    out = dense.new_empty(len(sparse), dense.shape[1])
-    left, right = sparse.detach().numpy(), dense.detach().contiguous().numpy()
-    multiply((Zero(LOW), Zero(HIGH)), match_threads(), left, right, out.numpy())
+def _products(sparse: Tensor, dense: Tensor) -> Tensor:
+    """One for each member."""
+    out = dense.new_empty(*sparse.shape[:2], dense.shape[2])
+    arrays = sparse.detach().numpy(), dense.detach().contiguous().numpy(), out.numpy()
+    for member in zip(*arrays, strict=True):
+        multiply((Zero(LOW), Zero(HIGH)), match_threads(), *member)
     return out

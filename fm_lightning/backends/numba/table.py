@@ -38,7 +38,7 @@ class KernelTable(DeferredTable):
 
     def run_lookup(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         sums, totals, fields = buffers = self._new_outputs(len(batch.labels), self.with_fields)
-        charges = self.inverse_frequency.numpy()[: None if self.training else 0]
+        charges = self.charges.numpy()[: None if self.training else 0]
         threads = match_threads() if self.training else scoring_threads()
         (look_up if self.training or threads > 1 else look_up_alone)(
             ZERO, threads, self._cells(batch), self._weights(), charges, _outputs(*buffers)
@@ -82,7 +82,7 @@ class KernelTable(DeferredTable):
         """They come from PyTorch, which aligns them to cache lines."""
         new, width = self.bias.new_empty, self._chunks * LANES
         fields = with_fields * (len(self.sizes) - self._first)
-        return new(4, rows), new(rows, width), new(rows, fields, width)
+        return new(3, rows), new(rows, width), new(rows, fields, width)
 
     def _cells(self, batch: Batch) -> Cells:
         indices = batch.indices.contiguous().numpy().view(np.uint32)
@@ -101,9 +101,9 @@ class KernelTable(DeferredTable):
 
     def _adagrad(self, squares: Sequence[Tensor], rate: float) -> Adagrad:
         arrays = squares[1].numpy()[:, 0], _by_chunk(_widened(squares[2]))
-        settings = np.array([rate, EPSILON, self.l2_linear, self.l2_factors], np.float32)
+        settings = np.array([rate, EPSILON, rate * self.pace], np.float32)
         paired = sum(self.sizes[: self._first])
-        return Adagrad._make([*arrays, self.inverse_frequency.numpy(), paired, *settings])
+        return Adagrad._make([*arrays, self.charges.numpy(), paired, *settings])
 
     def _scratch(self, batch: Batch, rows: int) -> ThreadScratch:
         rows = min(rows, len(batch.labels))

@@ -126,8 +126,7 @@ def _step_features(
 ) -> Any:
     """Step each feature that has a place, clear the place, and return the features' penalty."""
     linear, factors, chunks = table
-    linear_squares, factor_squares, inverse_frequency, paired = adagrad[:4]
-    rate, epsilon, l2_linear, l2_factors = adagrad[4:]
+    linear_squares, factor_squares, charges, paired, rate, epsilon, factor_rate = adagrad
     _, starts, places, features, vectors, scalars = scratch
     places = places[GAP * thread :]
     weight_penalty, factor_penalty = float32(0), zero
@@ -135,16 +134,17 @@ def _step_features(
         later = features[uint64(min(int64(place) + AHEAD, stop - 1))]
         will_write(linear, later, rate)
         will_write(linear_squares, later, rate)
-        will_read(inverse_frequency, later, rate)
+        will_read(charges[later], 0, rate)
 
         index = features[place]
         weight = linear[index]
-        charge = scalars[place, 2] * inverse_frequency[index]
+        charge = scalars[place, 2] * charges[index, 0]
         weight_penalty += weight * weight * charge
-        gradient = scalars[place, 0] + float32(2) * l2_linear * charge * weight
+        gradient = scalars[place, 0] + float32(2) * charge * weight
         step_weight(linear, linear_squares, uint64(index), gradient, rate, epsilon)
+        charge = scalars[place, 2] * charges[index, 1]
         # ∂ pairs / ∂ v_i = x_i Σ_j x_j v_j - x_i² v_i
-        shrink = float32(2) * l2_factors * charge - scalars[place, 1]
+        shrink = float32(2) * charge - scalars[place, 1]
         for chunk in range(chunks):
             here, there = place * chunks + chunk, index * chunks + chunk
             if index >= paired:
@@ -155,12 +155,12 @@ def _step_features(
                 pull = load(vectors, here, zero) + vector * shrink
                 summed = load(factor_squares, there, zero) + pull * pull
                 store(factor_squares, there, summed)
-                store(factors, there, vector - pull * rate / (np.sqrt(summed) + epsilon))
+                store(factors, there, vector - pull * factor_rate / (np.sqrt(summed) + epsilon))
             store(vectors, here, zero)
 
         places[index] = 0
         scalars[place, 0] = scalars[place, 1] = scalars[place, 2] = 0
-    return l2_linear * weight_penalty + l2_factors * total(factor_penalty)
+    return weight_penalty + total(factor_penalty)
 
 
 @lean

@@ -18,13 +18,13 @@ ONE = tl.constexpr(2.0**44)
 
 @triton.jit
 def look_up(
-    indices, values, bounds, linear, factors, inverse_frequency, sums, totals, vectors,
+    indices, values, bounds, linear, factors, charges, sums, totals, vectors,
     rows, singles, fields, first, RANK: tl.constexpr, WIDTH: tl.constexpr, CELLS: tl.constexpr,
 ):  # fmt: skip
     """One program for each row. List n has the cells from bounds[n] up to bounds[n + 1]."""
     row, k = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    total, weighted, squares, on_weights, on_factors = _sum_cells(
-        indices, values, linear, factors, inverse_frequency, vectors, row * (fields - first),
+    total, weighted, squares, penalty = _sum_cells(
+        indices, values, linear, factors, charges, vectors, row * (fields - first),
         row * singles, (row + 1) * singles, row * singles + first, RANK, WIDTH, CELLS,
     )  # fmt: skip
     if bounds is not None:
@@ -32,11 +32,11 @@ def look_up(
         while at < (row + 1) * (fields - singles):
             start, stop = tl.load(bounds + at), tl.load(bounds + at + 1)
             more = _sum_cells(
-                indices, values, linear, factors, inverse_frequency, None, 0,
+                indices, values, linear, factors, charges, None, 0,
                 start, stop, start, RANK, WIDTH, CELLS,
             )  # fmt: skip
             total, weighted, squares = total + more[0], weighted + more[1], squares + more[2]
-            on_weights, on_factors = on_weights + more[3], on_factors + more[4]
+            penalty += more[3]
             if vectors is not None:
                 place = at + (row + 1) * (singles - first)
                 tl.store(vectors + place * RANK + k, more[0], k < RANK)
@@ -44,19 +44,18 @@ def look_up(
     tl.store(totals + row * WIDTH + k, total)
     tl.store(sums + row, weighted)
     tl.store(sums + rows + row, 0.5 * (tl.sum(total * total) - squares))
-    tl.store(sums + 2 * rows + row, on_weights)
-    tl.store(sums + 3 * rows + row, on_factors)
+    tl.store(sums + 2 * rows + row, penalty)
 
 
 @triton.jit
 def _sum_cells(
-    indices, values, linear, factors, inverse_frequency, vectors, place, start, stop, first,
+    indices, values, linear, factors, charges, vectors, place, start, stop, first,
     RANK: tl.constexpr, WIDTH: tl.constexpr, CELLS: tl.constexpr,
 ):  # fmt: skip
     """Sum a run of cells. Those from `first` on have vectors, which are stored from `place` on."""
     k, total = tl.arange(0, WIDTH), tl.zeros([WIDTH], tl.float32)
     weighted, squares = tl.zeros([CELLS], tl.float32), tl.zeros([CELLS], tl.float32)
-    on_weights, on_factors = tl.zeros([CELLS], tl.float32), tl.zeros([CELLS], tl.float32)
+    penalty = tl.zeros([CELLS], tl.float32)
     while start < stop:
         cell = start + tl.arange(0, CELLS)
         live = cell < stop
@@ -65,17 +64,17 @@ def _sum_cells(
         paired = (live & (cell >= first))[:, None] & (k < RANK)[None, :]
         w = tl.load(linear + index, live, 0)
         v = tl.load(factors + index[:, None] * RANK + k[None, :], paired, 0)
-        charge, norm = tl.load(inverse_frequency + index, x != 0, 0), tl.sum(v * v, 1)
+        norm = tl.sum(v * v, 1)
         weighted += w * x
         total += tl.sum(v * x[:, None], 0)
         squares += norm * x * x
-        on_weights += charge * w * w
-        on_factors += charge * norm
+        penalty += tl.load(charges + 2 * index, x != 0, 0) * w * w
+        penalty += tl.load(charges + 2 * index + 1, x != 0, 0) * norm
         if vectors is not None:
             at = place + cell - first
             tl.store(vectors + at[:, None] * RANK + k[None, :], v * x[:, None], paired)
         start += CELLS
-    return total, tl.sum(weighted), tl.sum(squares), tl.sum(on_weights), tl.sum(on_factors)
+    return total, tl.sum(weighted), tl.sum(squares), tl.sum(penalty)
 
 
 @triton.jit
@@ -118,8 +117,8 @@ def sum_gradients(
 
 @triton.jit
 def adagrad(
-    indices, linear, factors, linear_squares, factor_squares, inverse_frequency, owners,
-    scalar_sums, vector_sums, rates, cells, first_paired, epsilon, l2_linear, l2_factors,
+    indices, linear, factors, linear_squares, factor_squares, charges, owners,
+    scalar_sums, vector_sums, rates, cells, first_paired, epsilon, pace,
     RANK: tl.constexpr, WIDTH: tl.constexpr, CELLS: tl.constexpr,
 ):  # fmt: skip
     """Each owner steps its feature, and clears its sums. `rates` holds the one learning rate."""
@@ -130,18 +129,19 @@ def adagrad(
     here = cell.to(tl.int64)[:, None] * WIDTH + k[None, :]
     there = index[:, None] * RANK + k[None, :]
     share = tl.load(scalar_sums + 2 * cell + 1, mine, 0).to(tl.float32) / ONE
-    charge = 2 * share * tl.load(inverse_frequency + index, mine, 0)
+    on_weight = 2 * share * tl.load(charges + 2 * index, mine, 0)
+    on_vector = 2 * share * tl.load(charges + 2 * index + 1, mine, 0)
     w, v = tl.load(linear + index, mine, 0), tl.load(factors + there, paired, 0)
-    dw = tl.load(scalar_sums + 2 * cell, mine, 0).to(tl.float32) / ONE + l2_linear * charge * w
+    dw = tl.load(scalar_sums + 2 * cell, mine, 0).to(tl.float32) / ONE + on_weight * w
     dv = tl.load(vector_sums + here, paired, 0).to(tl.float32) / ONE
-    dv += l2_factors * charge[:, None] * v
+    dv += on_vector[:, None] * v
     w_squares = tl.load(linear_squares + index, mine, 0) + dw * dw
     v_squares = tl.load(factor_squares + there, paired, 0) + dv * dv
     tl.debug_barrier()  # Several threads may read one weight, so none writes before all have read.
     tl.store(linear_squares + index, w_squares, mine)
     tl.store(factor_squares + there, v_squares, paired)
     tl.store(linear + index, w - rate * dw / (tl.sqrt(w_squares) + epsilon), mine)
-    tl.store(factors + there, v - rate * dv / (tl.sqrt(v_squares) + epsilon), paired)
+    tl.store(factors + there, v - rate * pace * dv / (tl.sqrt(v_squares) + epsilon), paired)
     tl.store(scalar_sums + 2 * cell, 0, mine)
     tl.store(scalar_sums + 2 * cell + 1, 0, mine)
     tl.store(vector_sums + here, 0, paired)

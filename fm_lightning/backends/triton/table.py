@@ -1,7 +1,7 @@
 """The table on the Triton kernels."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -16,15 +16,6 @@ TILE = 1024
 """About how many numbers one program handles at a time."""
 INTERPRETED = not isinstance(kernels.claim, triton.JITFunction)
 """With TRITON_INTERPRET=1 the kernels run on a CPU, very slowly."""
-
-
-class Cells(NamedTuple):
-    """A batch as the kernels take it. With no lists, it has no `bounds` or `places`."""
-
-    indices: Tensor
-    values: Tensor | None
-    bounds: Tensor | None = None
-    places: Tensor | None = None
 
 
 class TritonTable(DeferredTable):
@@ -45,11 +36,11 @@ class TritonTable(DeferredTable):
     def run_lookup(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         (rows, singles), (rank, width) = batch.indices.shape, self.shape.values()
         new, fields, cells = self.bias.new_empty, len(self.sizes), _cells(batch)
-        sums, totals = new(4, rows), new(rows, width)
+        sums, totals = new(3, rows), new(rows, width)
         vectors = new(rows, self.with_fields * (fields - self.linear_only), rank)
         tile = max(1, TILE // width)
         kernels.look_up[(rows,)](
-            *cells[:3], self.linear, self.factors, self.inverse_frequency, sums, totals,
+            *cells[:3], self.linear, self.factors, self.charges, sums, totals,
             vectors if vectors.numel() else None, rows, singles, fields, self.linear_only,
             **self.shape, CELLS=tile if batch.lists else min(tile, triton.next_power_of_2(fields)),
             num_warps=2,
@@ -69,9 +60,9 @@ class TritonTable(DeferredTable):
             cells, len(self.sizes), first, **self.shape, CELLS=block,
         )  # fmt: skip
         kernels.adagrad[grid](
-            indices, self.linear, self.factors, *squares[1:], self.inverse_frequency, owners, *sums,
-            rates, cells, sum(self.sizes[:first]), EPSILON, float(self.l2_linear),
-            float(self.l2_factors), **self.shape, CELLS=block,
+            indices, self.linear, self.factors, *squares[1:], self.charges, owners, *sums,
+            rates, cells, sum(self.sizes[:first]), EPSILON, self.pace,
+            **self.shape, CELLS=block,
         )  # fmt: skip
 
     def _buffers_for(self, cells: int) -> tuple[Tensor, ...]:
@@ -86,25 +77,12 @@ class TritonTable(DeferredTable):
         return self._owners[device], *self._scratch[device, size]
 
 
-def _cells(batch: Batch) -> Cells:
-    indices = batch.indices.flatten().contiguous()
+def _cells(batch: Batch) -> tuple[Any, ...]:
+    """As `Batch.cells`, with None for what the kernels can do without."""
+    if batch.lists:
+        return batch.cells()
     values = None if batch.values is None else batch.values.flatten().contiguous()
-    if batch.lists is None:
-        return Cells(indices, values)
-    (rows, singles), lists, items = (
-        batch.indices.shape,
-        batch.lists.starts.shape[1],
-        batch.lists.items(),
-    )
-    places = torch.arange(rows * (singles + lists), device=indices.device).view(rows, -1)
-    return Cells(
-        torch.cat([indices, items.indices]),
-        torch.cat(
-            [items.values.new_ones(len(indices)) if values is None else values, items.values]
-        ),
-        items.bounds + len(indices),
-        torch.cat([places[:, :singles].flatten(), places[:, singles:].flatten()[items.owners]]),
-    )
+    return batch.indices.flatten().contiguous(), values, None, None
 
 
 def try_a_kernel(device: str) -> None:

@@ -33,12 +33,15 @@ class MovieLens(DataModule):
         threshold: A rating of this or more is positive. By default 3, or a checkpoint's.
         task: `regression` predicts the rating itself.
         fold: From 1 to 5, for 100k: test on GroupLens's u1.test, and so on.
-        batch_size: Rows in a training step.
+        batch_size: Rows in a training step. By default from 32 to 1,024, to suit the rows.
         split: Which rows are held out: `random` ones, the latest by `time`, whole users
             (`group`), or the file's `tail`.
+        smooth: Whether neighbouring buckets of a number share what they learn. By default they
+            do, unless the log is large.
+        clip: Whether predicted numbers stay within the training labels' range. True by default.
     """
 
-    defaults: ClassVar[dict[str, Any]] = {"threshold": 3.0}
+    defaults: ClassVar[dict[str, Any]] = {"threshold": 3.0, "clip": True}
 
     def __init__(
         self,
@@ -48,21 +51,24 @@ class MovieLens(DataModule):
         threshold: float | None = None,
         task: TaskName = "binary",
         fold: int | None = None,
-        batch_size: int = 1024,
+        batch_size: int | None = None,
         split: SplitMethod = "random",
+        smooth: bool | None = None,
+        clip: bool | None = None,
     ) -> None:
         super().__init__(batch_size, split, {"time": "timestamp", "group": "user"}.get(split))
         require(variant in VARIANTS, "data.variant", variant, f"one of {', '.join(VARIANTS)}")
         require(task in get_args(TaskName), "data.task", task, "binary or regression")
         folds = (None, *range(1, 6)) if variant == "100k" else (None,)
         require(fold in folds, "data.fold", fold, "from 1 to 5, and is only for 100k")
-        self.task, self.fold = task, fold
+        self.task, self.fold, self.smooth = task, fold, smooth
         self.folder = Path(root).expanduser() / f"ml-{variant}"
         self.variant, self.context = variant, context
         self.use_options(self.options)
 
     def use_options(self, options: dict[str, Any]) -> None:
         self.threshold = threshold = options["threshold"]
+        self.clip = options["clip"]
         require(0.5 < threshold <= 5, "data.threshold", threshold, "above 0.5 and at most 5")
 
     @property

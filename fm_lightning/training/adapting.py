@@ -1,0 +1,152 @@
+"""The settings that follow the held-out rows, from epoch to epoch: penalties and learning rates."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fm_lightning.batch import Batch
+from fm_lightning.data.splits import VAL
+from fm_lightning.nn.optimizer import AdagradAdam
+from fm_lightning.nn.sensitivity import Sensitivities, sensitivities
+from fm_lightning.threads import on_one_thread
+from fm_lightning.training.network import Network
+from fm_lightning.training.penalties import level_terms, stepped
+from fm_lightning.training.settings import PENALTIES, rounded
+from fm_lightning.training.start import Start
+
+RATES = "learning_rate", "dense_learning_rate"
+"""Those of the optimizer's two groups."""
+SLOWING = 0.6
+CROWDING = 0.1
+"""A row's features step at once, so each feels this share of the curvature of all of them."""
+SAMPLE_CELLS, SAMPLE_ROWS = 600_000, (2000, 20_000)
+"""The penalties' step has that many cells, within those numbers of rows: other ones each time."""
+MEASURED_ROWS, BATCH_CELLS = 100_000, 50_000
+
+
+class Adapter:
+    """It keeps the table's penalties and the optimizer's rates at the model's settings.
+
+    Between epochs it moves those that were not given: the penalties by one step, and the rates
+    down if the held-out loss has risen.
+    """
+
+    def __init__(
+        self, model: Network, start: Start, optimizer: AdagradAdam, state: dict[str, Any]
+    ) -> None:
+        self.model, self.start, self.optimizer = model, start, optimizer
+        self.slowdown, self.loss = state.get("slowdown", 1.0), state.get("loss", math.inf)
+        self.sizes = torch.tensor(start.encoder.level_sizes) * model.members
+        self.frequencies = start.encoded.frequencies
+        self.cells = max(1.0, self.frequencies.sum().item())
+        if start.folds:
+            self.frequencies = start.folds.frequencies(start.encoder.size).flatten()
+
+    def state(self) -> dict[str, Any]:
+        return {"slowdown": self.slowdown, "loss": self.loss}
+
+    def set_rates(self) -> None:
+        for group, name in zip(self.optimizer.param_groups, RATES, strict=True):
+            chosen = self.model.chosen.get(name, 0.0) * self.slowdown
+            group["lr"] = self.model.given.get(name, chosen)
+
+    def set_penalties(self, share: float = 1.0) -> None:
+        model, table, size = self.model, self.model.table, self.start.data.batch_size
+        own = (
+            model.field_penalties.get(k) or [model.settings[k]] * len(self.sizes) for k in PENALTIES
+        )
+        penalties = (share * torch.tensor(list(own)).T).repeat_interleave(self.sizes, 0)
+        table.set_penalties(penalties, self.frequencies)
+        # A step that has a feature at all has it in at least one row.
+        met = self.frequencies.clamp(min=1 / size)
+        constant = torch.tensor(model.task.raw_constant)
+        crowding = CROWDING * self.cells * model.task.derivatives(constant, constant)[1]
+        for part, name in enumerate(PENALTIES):
+            if name in model.field_penalties:
+                curvatures = met * (2 * table.charges[:, part].cpu() + crowding) / model.members
+                squares, rate = self.optimizer.adagrad()[0], model.settings["learning_rate"]
+                table.limit_steps(part, squares, rate, curvatures)
+
+    def adapt(self) -> None:
+        model = self.model
+        slows = model.adapts and not model.chosen.keys().isdisjoint(RATES)
+        if not (self.start.data.holds_out and (slows or model.field_penalties)):
+            return
+        model.eval()
+        with on_one_thread():  # So that their number makes no difference.
+            loss = self._held_out_loss() if slows else self.loss
+            penalties = self._next_penalties() if model.field_penalties else {}
+        model.train()
+        loss, model.field_penalties = model.trainer.strategy.broadcast((loss, penalties))
+        if loss > self.loss:
+            self.slowdown *= SLOWING
+            for group, name in zip(self.optimizer.param_groups, RATES, strict=True):
+                group["lr"] *= SLOWING if name in model.chosen else 1
+        self.loss = loss
+        usual = {k: torch.tensor(v).log().mean().exp() for k, v in model.field_penalties.items()}
+        model.chosen = model.chosen | {name: rounded(value) for name, value in usual.items()}
+        self.set_penalties()
+
+    def _held_out(self, most: float, turn: int = 0) -> Iterator[Batch]:
+        """Up to about so many rows, each for one member that does not train on it."""
+        start, members = self.start, self.model.members
+        if start.folds and start.cross_validates:
+            rows, dealt = start.folds.rows, start.folds.left_out
+        else:
+            rows = start.data.as_logged(start.encoder, VAL)
+            dealt = (torch.arange(len(rows) + -len(rows) % members) % len(rows)).view(-1, members)
+        stride = math.ceil(dealt.numel() / most)
+        for some in dealt[turn % stride :: stride].split(
+            int(BATCH_CELLS / self.cells / members) + 1
+        ):
+            yield rows.deal(some).as_batch()
+
+    @torch.no_grad()
+    def _held_out_loss(self) -> float:
+        model, total = self.model, 0.0
+        for batch in self._held_out(MEASURED_ROWS):
+            raw = model.raw_outputs(batch.to(model.device)).cpu()
+            total += model.task.loss(raw, batch).item() * _weights(batch).sum().item()
+        return total
+
+    def _next_penalties(self) -> dict[str, list[float]]:
+        model, (fewest, most) = self.model, SAMPLE_ROWS
+        rows = min(most, max(fewest, SAMPLE_CELLS / self.cells))
+        batches = list(self._held_out(rows, model.cursor.epoch))
+        weights, labels = (
+            torch.cat(list(map(_weights, batches))),
+            torch.cat([it.labels for it in batches]),
+        )
+        if not weights.any():
+            return model.field_penalties
+        some = _joined([sensitivities(model.table, model.interact, batch) for batch in batches])
+        slopes, curvatures = model.task.derivatives(some.raw, labels)
+
+        levels = torch.bucketize(some.indices, self.sizes.cumsum(0), right=True)
+        charges = model.table.charges.index_select(0, some.indices.to(model.device)).cpu()
+        terms = level_terms(
+            some, levels, len(self.sizes), charges, curvatures * weights / weights.mean()
+        )
+        # As log likelihoods: of single events, and for numbers with the noise that there is.
+        weights = weights if self.start.encoded.counted else weights / weights.mean()
+        if not model.task.logistic:
+            weights = weights / (weights * slopes.square()).mean()
+        parts = [PENALTIES.index(name) for name in model.field_penalties]
+        now = torch.tensor(list(model.field_penalties.values()), dtype=torch.float64).T
+        names = [name for _, name in self.start.encoder.levels]
+        later = stepped(now, names, terms[..., parts], slopes * weights, curvatures * weights)
+        return dict(zip(model.field_penalties, later.T.tolist(), strict=True))
+
+
+def _weights(batch: Batch) -> Tensor:
+    return torch.ones_like(batch.labels) if batch.weights is None else batch.weights
+
+
+def _joined(parts: list[Sensitivities]) -> Sensitivities:
+    """Only the last part may have fewer rows than the first."""
+    size = len(parts[0].raw)
+    shifted = (each._replace(rows=each.rows + at * size) for at, each in enumerate(parts))
+    return Sensitivities._make(map(torch.cat, zip(*shifted, strict=True)))
