@@ -29,9 +29,11 @@ final: .venv/installed
 
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/ranking.py speed scale
 
 accuracy: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/accuracy.py
+	$(BIN)/python benchmarks/ranking.py accuracy
 
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers

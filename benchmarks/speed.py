@@ -169,10 +169,10 @@ def serving():
     compare("Top 10 of 100,000 for 1,000 users", "scoring every pair", [tuple(seconds.values())])
 
 
-def search():
+def choosing():
     header("FM on the 1M-row log, 6 epochs", "Seconds in `Trainer.fit`")
     options = "--model=FM", *CRITEO, "--trainer.max_epochs=6"
-    for name, given in (("Settings given", TUNED), ("Settings searched for", [])):
+    for name, given in (("Settings given", TUNED), ("Settings that choose themselves", [])):
         results = ours("measure", WORK, 1 + REPEATS, *options, *given)[1:]
         row(name, spread([each["seconds"] for each in results]))
 
@@ -260,7 +260,7 @@ def draw_chart():
 
 if __name__ == "__main__":
     compared = [fm, whole_command, deepfm, gpu, files, bayesian, serving]
-    sections = [*compared, search, start_up, host, shapes, scale]
+    sections = [*compared, choosing, start_up, host, shapes, scale]
     chosen = [each for each in sections if each.__name__ in sys.argv or len(sys.argv) == 1]
     WORK.mkdir(exist_ok=True)
     if not LOG.exists():

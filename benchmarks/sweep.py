@@ -173,7 +173,8 @@ if __name__ == "__main__":
     start, shapes = time.time(), map(Shape.drawn, range(int(sys.argv[1]) if sys.argv[1:] else 200))
     with TemporaryDirectory() as cache:
         os.environ["FM_LIGHTNING_CACHE"] = str(Path(cache))
-        with multiprocessing.get_context("spawn").Pool(None, torch.set_num_threads, [1]) as pool:
+        jobs = int(os.environ.get("JOBS", os.cpu_count()))
+        with multiprocessing.get_context("spawn").Pool(jobs, torch.set_num_threads, [1]) as pool:
             tables = []
             for table in pool.imap(judge, shapes):
                 tables.append(table)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from fm_lightning.errors import InputError
 
 if TYPE_CHECKING:
-    from fm_lightning.datasets import Criteo, MovieLens, Table
+    from fm_lightning.datasets import Criteo, Interactions, MovieLens, Table
     from fm_lightning.experiment.fitting import fit
     from fm_lightning.inference.predictor import Predictor
     from fm_lightning.models import FM, BayesianFM, DCNv2, DeepFM, FwFM
 
 __version__ = "0.1.0"
 __all__ = ["FM", "BayesianFM", "Criteo", "DCNv2", "DeepFM", "FwFM", "InputError", "MovieLens"]
-__all__ += ["Predictor", "Table", "fit"]
+__all__ += ["Interactions", "Predictor", "Table", "fit"]
 
 
 def __getattr__(name: str) -> object:

@@ -58,11 +58,17 @@ class Lists(NamedTuple):
         bounds = torch.cat([ends.new_zeros(1), ends])
         return Items(self.indices[at], self.values[at] * live, owners, bounds)
 
+    def own(self) -> "Lists":
+        """With only their own items, one list after the other."""
+        indices, values, _, bounds = self.items()
+        return Lists(
+            indices, values, bounds[:-1].view_as(self.starts), bounds[1:].view_as(self.stops)
+        )
+
     def packed(self, rows_in_step: int) -> "Lists":
         """With only their own items, for a GPU. Sizes are powers of two, so that shapes recur."""
-        indices, values, _, bounds = self.items()
-        starts, stops = bounds[:-1].view_as(self.starts), bounds[1:].view_as(self.stops)
-        most = torch.cat([starts[::rows_in_step, 0], bounds[-1:]]).diff().max()
+        indices, values, starts, stops, _ = self.own()
+        most = torch.cat([starts[::rows_in_step, 0], stops[-1, -1:]]).diff().max()
         room, size = (1 << int(each).bit_length() for each in (most, len(indices)))
         spare = 0, size - len(indices)
         indices, values = (torch.nn.functional.pad(each, spare) for each in (indices, values))
@@ -72,10 +78,9 @@ class Lists(NamedTuple):
         """The lists with the table rows of member r % members in row r."""
         member = torch.arange(len(self.starts), device=self.starts.device)[:, None] % members
         if len(self.indices) > 2 * self.starts.numel():  # Most items may be those of other rows.
-            indices, values, owners, bounds = self.items()
-            indices = indices * members + member.expand_as(self.starts).flatten()[owners].int()
-            return Lists(
-                indices, values, bounds[:-1].view_as(self.starts), bounds[1:].view_as(self.stops)
+            own, lengths = self.own(), (self.stops - self.starts).sum(1)
+            return own._replace(
+                indices=own.indices * members + member[:, 0].int().repeat_interleave(lengths)
             )
         copies, shift = self.indices * members + member[:members].int(), member * len(self.indices)
         return Lists(

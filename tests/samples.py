@@ -176,3 +176,23 @@ EVERY_KIND = {
     "price": "bucketed",
 }
 """With the inferred ones, every kind of field, for `clicks`."""
+
+
+def shop(users=60, seed=0):
+    """Generated events, users and items. A user walks along 40 items, in steps of 1 or 2."""
+    rng = np.random.default_rng(seed)
+    firsts = rng.integers(0, 40, users)
+    walks = (firsts[:, None] + rng.integers(1, 3, (users, 12)).cumsum(1)) % 40
+    names, ids = [f"u{at}" for at in range(users)], [f"i{at}" for at in range(40)]
+    events = {"user": np.repeat(names, 12), "item": np.take(ids, walks.ravel())}
+    events["time"] = np.tile(np.arange(12), users)
+    items = {
+        "item": ids,
+        "shelf": [f"s{at // 5}" for at in range(40)],
+        "price": np.arange(40) + 0.5,
+    }
+    return (
+        pd.DataFrame(events).sample(frac=1, random_state=seed, ignore_index=True),
+        pd.DataFrame({"user": names, "country": np.take(list("ABCD"), firsts // 10)}),
+        pd.DataFrame(items),
+    )

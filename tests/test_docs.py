@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from samples import CONFIGS, MODELS, clicks
+from samples import CONFIGS, MODELS, clicks, shop
 from scipy.special import expit
 
-from fm_lightning import Criteo, MovieLens, Predictor, Table
-from fm_lightning.cli.commands import explain, export, load, predict, recommend
+from fm_lightning import Criteo, Interactions, MovieLens, Predictor, Table
+from fm_lightning.cli.commands import embed, explain, export, load, predict, recommend, similar
 from fm_lightning.features.kinds import KINDS
 
 DOCS = CONFIGS.parent / "docs"
@@ -22,6 +22,7 @@ DOCS = CONFIGS.parent / "docs"
     [
         ("your-data.md", {"scores.csv": 2000}),
         ("serving.md", {"top.csv": 20 * 5, "terms.parquet": 2000 * 22}),
+        ("ranking.md", {"top.csv": 60 * 10, "similar.csv": 40 * 3}),
     ],
 )
 def test_a_guide_runs(cli, page, outputs):
@@ -31,6 +32,9 @@ def test_a_guide_runs(cli, page, outputs):
     frame.to_csv("monday.csv", index=False)
     frame[["user_id", "seen at"]][:20].to_csv("users.csv", index=False)
     frame.drop_duplicates("item")[["item", "price", "tags"]].to_csv("items.csv", index=False)
+    if page == "ranking.md":
+        for name, table in zip(("events", "users", "items"), shop(), strict=True):
+            table.to_csv(f"{name}.csv", index=False)
     for language, code in re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text("utf-8"), re.S):
         if language == "python":
             exec(code, {})
@@ -75,7 +79,21 @@ def test_the_extensions_on_the_architecture_page_train_score_and_explain(monkeyp
 
 
 @pytest.mark.parametrize(
-    "each", [*MODELS, Criteo, MovieLens, Table, load, predict, recommend, explain, export]
+    "each",
+    [
+        *MODELS,
+        Criteo,
+        Interactions,
+        MovieLens,
+        Table,
+        load,
+        predict,
+        recommend,
+        similar,
+        embed,
+        explain,
+        export,
+    ],
 )
 def test_every_option_is_in_the_help_and_the_reference(each):
     reference = (DOCS / "options.md").read_text("utf-8")

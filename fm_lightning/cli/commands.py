@@ -1,5 +1,6 @@
 """The commands that need no Trainer. A function's signature is its options."""
 
+import logging
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -9,12 +10,20 @@ from fm_lightning.cli.parser import Parser, with_names_as_text
 from fm_lightning.datasets.movielens import MovieLens
 from fm_lightning.errors import InputError
 from fm_lightning.experiment.report import say
+from fm_lightning.inference.embedding import Embedder, SimilarItems
 from fm_lightning.inference.explaining import Explainer
 from fm_lightning.inference.predictor import Predictor
-from fm_lightning.inference.recommending import Recommender
 from fm_lightning.inference.scoring import open_rows
+from fm_lightning.inference.top_items import TopItems
 from fm_lightning.inference.writing import write_table
 from fm_lightning.progress import counted
+
+logger = logging.getLogger(__name__)
+
+BY_RATING = (
+    "These are the films that the user would rate highest if they watched them, which is much the "
+    "same for all users. For what they will watch next, train configs/fm_ranking.yaml."
+)
 
 
 def load(
@@ -69,7 +78,8 @@ def recommend(
 
     Args:
         input: The queries: a user and any context in each row.
-        items: The items, with the other columns that the model needs.
+        items: The items, with the other columns that the model needs. A model of events ranks its
+            own catalogue without them.
         output: A .csv or .parquet file for the query's and the item's columns, `rank` and `score`.
         k: How many items for each query.
         exclude: A file of past pairs of a user and an item, to leave out.
@@ -82,20 +92,57 @@ def recommend(
         if not variant:
             raise InputError("--user is for a model of MovieLens. Give --input and --items.")
         query, films, rated = MovieLens(root, variant, context=True).films_for(user)
-        for film in predictor.recommend(query, films, k, rated).itertuples():
+        if predictor.model.catalogue:
+            top = (
+                predictor.recommend(query, k=k).astype({"movie": str}).merge(films, "left", "movie")
+            )
+        else:
+            top = predictor.recommend(query, films, k, rated)
+            logger.info(BY_RATING)
+        for film in top.itertuples():
             say(f"{film.rank:3}  {film.score:.3f}  {film.title}")
         return
-    if user is not None or not (input and items and output):
-        raise InputError("Give --input, --items and --output; or, for MovieLens, only --user.")
-    options = predictor.parse_options
-    best = Recommender(predictor.model, options, input, items, k, exclude, exclude_on)
+    if user is not None or not (input and output):
+        raise InputError("Give --input and --output; or, for MovieLens, only --user.")
+    best = predictor.recommender(input, items, k, exclude, exclude_on)
     tables = counted(best.tables(predictor.counts), "ranking")
     rows = write_table(tables, best.names, Path(output), best.sources)
     _show_unknown(predictor)
     say("")
     if best.seen:
         say(f"Left out the pairs of {' and '.join(best.seen.names)} in {exclude}.")
+    if isinstance(best, TopItems) and best.strangers:
+        say(f"{best.strangers:,} queries had nothing known, and got the popular items.")
     say(f"Wrote {rows:,} recommendations to {output}.")
+
+
+def similar(
+    predictor: Predictor, input: str, output: str, k: int = 10, items: str | None = None
+) -> None:
+    """Find the k items that are most like each given one, by the cosine of their vectors.
+
+    Args:
+        input: The items.
+        output: A .csv or .parquet file for the two ids, `rank` and `score`.
+        k: How many for each.
+        items: Those to choose from. By default, all that the model knows.
+    """
+    near = SimilarItems(predictor.model, predictor.parse_options, input, items, k)
+    rows = write_table(counted(near.tables(), "comparing"), near.names, Path(output), near.sources)
+    say(f"Wrote {rows:,} pairs to {output}.")
+
+
+def embed(predictor: Predictor, input: str, output: str) -> None:
+    """Give each query, or each item, a vector. A query's times an item's gives their order.
+
+    Args:
+        input: Queries or items.
+        output: A .parquet or .csv file for their columns and `vector`.
+    """
+    embedder = Embedder(predictor.model, predictor.parse_options, input)
+    tables = counted(embedder.tables(), "embedding")
+    rows = write_table(tables, embedder.names, Path(output), embedder.sources)
+    say(f"Wrote {rows:,} vectors to {output}.")
 
 
 def explain(predictor: Predictor, input: str, output: str) -> None:
@@ -132,7 +179,9 @@ def export(predictor: Predictor, output: str) -> None:
 
 
 def run(command: str, options: Sequence[str]) -> None:
-    function: Any = {f.__name__: f for f in (predict, recommend, explain, export)}[command]
+    function: Any = {f.__name__: f for f in (predict, recommend, similar, embed, explain, export)}[
+        command
+    ]
     parser = Parser(prog=f"fm-lightning {command}", description="")
     unused: Any = {"decimal", "date_format", "device"} if function is export else None
     loading = parser.add_function_arguments(load, skip=unused)

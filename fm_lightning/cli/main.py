@@ -20,6 +20,8 @@ COMMANDS = {
     "tune": ("training", "Search a model's settings, and write the best as a config."),
     "predict": ("commands", "Score raw rows, with a checkpoint and nothing else."),
     "recommend": ("commands", "Find the best items for each user."),
+    "similar": ("commands", "Find the items that are most like some given ones."),
+    "embed": ("commands", "Give queries or items vectors, for any index."),
     "explain": ("commands", "Split each row's score into fields and pairs of fields."),
     "export": ("commands", "Write an ONNX file that takes raw columns."),
     "cache": ("cache", "Show or clear the prepared data on disk."),

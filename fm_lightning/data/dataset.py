@@ -10,10 +10,12 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from fm_lightning.data.encoded import Encoded
+from fm_lightning.data.events import EventColumns
 from fm_lightning.features.field import Field
 from fm_lightning.features.records import ParseOptions, Records
 
-TaskName = Literal["binary", "regression"]
+LabelledTask = Literal["binary", "regression"]
+TaskName = Literal["binary", "regression", "ranking"]
 
 
 class DataSet(ABC):
@@ -62,6 +64,11 @@ class DataSet(ABC):
     @abstractmethod
     def targets(self, records: Records, splits: np.ndarray) -> dict[str, np.ndarray]:
         """Each row's `labels` and, if any, `weights` and `groups`."""
+
+    @cached_property
+    def event_columns(self) -> EventColumns:
+        """If its task is ranking: what its columns mean. `targets` then gives only any weights."""
+        raise NotImplementedError
 
     def target_settings(self) -> object:
         """Whatever decides what `targets` gives."""

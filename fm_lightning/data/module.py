@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
@@ -18,6 +18,7 @@ from fm_lightning.data import leaks, storage
 from fm_lightning.data.cache import Cache
 from fm_lightning.data.dataset import DataSet
 from fm_lightning.data.encoded import Encoded, open_encoded, save_encoded
+from fm_lightning.data.events import Events
 from fm_lightning.data.fingerprints import Fingerprint, HashedRows
 from fm_lightning.data.folds import Folds, with_non_clicks_scaled
 from fm_lightning.data.loader import EVALUATION_BATCH, Loader, Sweeps, in_order
@@ -52,6 +53,8 @@ class Feed(NamedTuple):
     """Those that train, if the model has several members."""
     cross_validates: bool = False
     """Whether they hold the validation rows too, and each member is validated on its own fold."""
+    events: Callable[[int], Iterable[Any]] | None = None
+    """For ranking, whose batches depend on what the model knows: each split's loader."""
 
 
 class DataModule(DataSet, LightningDataModule):
@@ -205,7 +208,15 @@ class DataModule(DataSet, LightningDataModule):
         return self._assignment[1].view(bool)
 
     @cached_property
+    def events(self) -> Events:
+        return Events.read(self.chunks, self.event_columns)
+
+    @cached_property
     def _assignment(self) -> np.ndarray:
+        if self.task == "ranking":  # Its model knows what each user has had, so nothing can leak.
+            splits = self.events.hold_out() * np.uint8(self.holds_out)
+            return np.stack([splits, np.zeros_like(splits)])
+
         def build(folder: Path) -> None:
             fits = self.earlier.fingerprints if self.holds_out else []
             hashed = partial(self.hashed, self._earlier_encoder)
@@ -372,6 +383,8 @@ class DataModule(DataSet, LightningDataModule):
 
     def _feed(self) -> Feed:
         if self.trainer is None:
+            if self.task == "ranking":
+                raise InputError("Batches of events come only through a Trainer, with a model.")
             return Feed(self.encoder, Cursor(seed=0))
         if self.feed is None:
             raise InputError("The model has no weights yet. Fit it, or give a `ckpt_path`.")
@@ -385,21 +398,28 @@ class DataModule(DataSet, LightningDataModule):
         return Loader(rows, size, cursor, shard, str(trainer.strategy.root_device))
 
     def train_dataloader(self) -> Iterable[Any]:
-        if (feed := self._feed()).sweeps:
+        if (feed := self._feed()).events:
+            return feed.events(TRAIN)
+        if feed.sweeps:
             return Sweeps(feed.sweeps, self.batch_size, feed.cursor)
         if feed.folds:
             return replace(self._loader(feed.folds.rows, feed.cursor), dealt=feed.folds.training)
         return self._loader(self.encoded(feed.encoder).splits[TRAIN], feed.cursor)
 
-    def val_dataloader(self) -> Loader | list[Loader]:
-        validates = self._feed().validates and self.holds_out
-        return self._loader(self.validation_rows()) if validates else []
+    def val_dataloader(self) -> Iterable[Any]:
+        if not ((feed := self._feed()).validates and self.holds_out):
+            return []
+        return feed.events(VAL) if feed.events else self._loader(self.validation_rows())
 
-    def test_dataloader(self) -> Loader:
-        return self._loader(self.encoded(self._feed().encoder).splits[TEST])
+    def test_dataloader(self) -> Iterable[Any]:
+        if (feed := self._feed()).events:
+            return feed.events(TEST)
+        return self._loader(self.encoded(feed.encoder).splits[TEST])
 
     def predict_dataloader(self) -> Iterator[Batch]:
         """All rows, in file order."""
+        if self.task == "ranking":
+            raise InputError("A model of events gives no score for a row. Use `recommend`.")
         encoder = self._feed().encoder
         chunks = map(encoder.encode, self.rows_to_score(encoder.columns))
         return (batch for rows in chunks for batch in in_order(rows))

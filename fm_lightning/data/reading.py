@@ -55,6 +55,10 @@ class Source:
         self.partitions = _partitions(data, self.names) if isinstance(data, Path) else {}
         """Columns that stand in the path, as in day=3/part-0.parquet, and their values."""
 
+    def own_name(self, name: str, option: str) -> str:
+        """The name of the column that a data option names, as the file spells it."""
+        return self.names[position(self.names, name, self.title, f"Set `data.{option}`.")]
+
     def read(self, wanted: Sequence[str]) -> Iterator[Records]:
         """The wanted columns, under those names, some rows at a time."""
         constants = {n: self.partitions[plain(n)][1] for n in wanted if plain(n) in self.partitions}

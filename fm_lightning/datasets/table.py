@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fm_lightning.data import leaks
-from fm_lightning.data.dataset import TaskName
+from fm_lightning.data.dataset import LabelledTask
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.hashing import combine, hash_ids
 from fm_lightning.data.module import DataModule
@@ -28,8 +28,9 @@ from fm_lightning.features.evidence import Evidence
 from fm_lightning.features.field import Field
 from fm_lightning.features.inferring import complete_fields, is_unique, spelt_like
 from fm_lightning.features.kinds import Spec, from_spec, to_specs
-from fm_lightning.features.records import SOURCE, ParseOptions, Records, plain, position
+from fm_lightning.features.records import SOURCE, ParseOptions, Records, plain
 
+NO_LABEL = "For events that have no label, use Interactions in place of Table."
 ROLES = {TRAIN: "", VAL: "validation ", TEST: "test "}
 
 
@@ -80,7 +81,7 @@ class Table(DataModule):
         path: SourceLike,
         label: str | None = None,
         positive: str | int | bool | None = None,
-        task: TaskName | None = None,
+        task: LabelledTask | None = None,
         fields: dict[str, Spec] | None = None,
         ignore: str | list[str] | None = None,
         weight: str | None = None,
@@ -123,7 +124,7 @@ class Table(DataModule):
         self.parse_options = ParseOptions(decimal := options["decimal"], options["date_format"])
         _require_rate(self.negative_rate, "negative_rate")
         require(decimal in (None, ".", ","), "data.decimal", decimal, ". or ,")
-        require(self.task in get_args(TaskName), "data.task", self.task, "binary or regression")
+        require(self.task in get_args(LabelledTask), "data.task", self.task, "binary or regression")
         for_clicks = self.positive is not None or self.group_by or min(self.negative_rates) < 1
         if self.task == "regression" and for_clicks:
             raise InputError("`data.positive`, negative_rate and group_by are only for clicks.")
@@ -145,7 +146,8 @@ class Table(DataModule):
 
     @cached_property
     def inputs(self) -> dict[int, list[Source]]:
-        require(self.label is not None, "data.label", None, "the column to predict")
+        if self.label is None:
+            raise InputError(f"`data.label` must be the column to predict, not None. {NO_LABEL}")
         wanted = [self.label, *(name for field in self.named.values() for name in field.columns)]
         given = {split: path for split, path in self.paths.items() if path is not None}
         sources = {split: find_sheets(path, wanted, ROLES[split]) for split, path in given.items()}
@@ -157,8 +159,7 @@ class Table(DataModule):
 
     def _own_name(self, name: str, option: str) -> str:
         """A column's name as the first file spells it."""
-        first = self.inputs[TRAIN][0]
-        return first.names[position(first.names, name, first.title, f"Set `data.{option}`.")]
+        return self.inputs[TRAIN][0].own_name(name, option)
 
     @cached_property
     def roles(self) -> dict[str, str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, LambdaCallback
@@ -20,7 +20,14 @@ from fm_lightning.training.checkpoint import read_checkpoint
 from fm_lightning.training.lightning_compat import ANY_NUMBER, validate_next
 
 NEGLIGIBLE = 5e-4
-"""A fall of the validation loss by less than this share of it does not renew the patience."""
+"""A gain in the monitored metric of less than this share of it does not renew the patience."""
+
+
+class Monitor(NamedTuple):
+    """The metric that marks the best weights: by its lowest value times the sign."""
+
+    name: str
+    sign: int
 
 
 class SaveLast(Checkpoint):
@@ -45,16 +52,16 @@ class SaveLast(Checkpoint):
 
 
 class BestAndLast(SaveLast):
-    """After each validation, save last.ckpt, and best.ckpt if its loss is the lowest yet.
+    """After each validation, save last.ckpt, and best.ckpt if its metric is the best yet.
 
     Within an epoch, those that come in quick succession are written only at its end.
     Each checkpoint carries its own metrics, so the loss to beat is read from best.ckpt itself.
     That holds wherever the folder is moved, and whichever checkpoint is resumed.
     """
 
-    def __init__(self, run: Run, monitor: str, minutes: float) -> None:
+    def __init__(self, run: Run, monitor: Monitor, minutes: float) -> None:
         super().__init__(run.checkpoint("last"), minutes)
-        self.run, self.monitor, self.step = run, monitor, 0
+        self.run, (self.monitor, self.sign), self.step = run, monitor, 0
         self.metrics: dict[str, float] = {}
         """Those of the weights at `self.step`."""
         self.best: dict[str, float] = {}
@@ -98,8 +105,8 @@ class BestAndLast(SaveLast):
         if trainer.global_step != self.step:
             self.step, logged = trainer.global_step, trainer.callback_metrics.items()
             self.metrics = {k: v.item() for k, v in logged if validated or k.startswith("train/")}
-        loss = self.metrics.get(self.monitor, math.inf)
-        if self.monitor not in self.best or loss < self.best[self.monitor]:
+        loss = self.sign * self.metrics.get(self.monitor, self.sign * math.inf)
+        if self.monitor not in self.best or loss < self.sign * self.best[self.monitor]:
             self.run.checkpoint("final-unfinished").unlink(missing_ok=True)  # Of the old best.
             trainer.save_checkpoint(self.run.best, storage_options=InPassing([self.path], may_wait))
             self.best, self.best_step = self.metrics, self.step
@@ -112,14 +119,15 @@ class BestAndLast(SaveLast):
 class Patience(EarlyStopping):
     """Early stopping that stays stopped when resumed, unless it is given more patience."""
 
-    def __init__(self, monitor: str, patience: int) -> None:
-        super().__init__(monitor, patience=patience, check_on_train_epoch_end=False)
+    def __init__(self, monitor: Monitor, patience: int) -> None:
+        mode, self.sign = "min" if monitor.sign > 0 else "max", monitor.sign
+        super().__init__(monitor.name, patience=patience, mode=mode, check_on_train_epoch_end=False)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict | {"patience": self.patience})
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.min_delta = -NEGLIGIBLE * self.best_score.nan_to_num(posinf=0).item()
+        self.min_delta = -self.sign * NEGLIGIBLE * self.best_score.nan_to_num(0, 0, 0).item()
         super().on_validation_end(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

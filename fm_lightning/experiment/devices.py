@@ -46,7 +46,7 @@ def _gpu_wins(options: dict[str, Any], model: Model, start: Start) -> bool:
     rows = len(start.encoded.splits[TRAIN]) * min(USUAL_EPOCHS, _limit(options, "max_epochs"))
     rows = min(rows, size * _limit(options, "max_steps"))
     cells = (
-        rows * outline.members * start.encoded.frequencies.sum().item() * max(1, model.rank / 16)
+        rows * outline.members * start.encoded.frequencies.sum().item() * max(1, outline.rank / 16)
     )
     dense = sum(it.numel() for name, it in outline.named_parameters() if "table." not in name)
     steps = rows / size
@@ -56,7 +56,7 @@ def _gpu_wins(options: dict[str, Any], model: Model, start: Start) -> bool:
     gpu += steps * (GPU_DENSE_STEP if dense else GPU_STEP)
     if cpu <= gpu:  # Settled without starting CUDA.
         return False
-    if model.backend_name == "torch" or triton_trouble("cuda:0"):
+    if start.log or model.backend_name == "torch" or triton_trouble("cuda:0"):
         gpu += steps * GPU_PYTORCH_STEP
     return gpu < cpu and table_bytes(
         start.encoder.size * outline.members, model.rank

@@ -82,12 +82,12 @@ def fit_final(
     """Train the model that the run began with for about as many epochs as the best had.
 
     Penalties that have followed the weights for long would keep new vectors from ever growing.
-    Then the best weights train on instead, for a third of their epochs.
+    Then the best weights train on instead, for a small part of their epochs.
     """
     done, whole = max(1, best.epochs_done), data.with_all_rows()
     alike = not (origin.trained or data.given_splits()) and data.split_method == "random"
     shift = _shift_on_fresh_rows(best, data) / 2 if alike else 0.0  # More rows overfit less.
-    if goes_on := bool(best.field_penalties) and (best.members > 1 or done > 3):
+    if goes_on := bool(best.field_penalties) and done > 3:
         origin = deepcopy(best)
     origin.chosen, origin.field_penalties = best.chosen, best.field_penalties
     if resumed := (unfinished := run.checkpoint("final-unfinished")).exists():
@@ -98,7 +98,8 @@ def fit_final(
     settling = max(done / 3, 0 if best.sweeps_per_epoch else min(SETTLING_STEPS / steps, 4))
     epochs, cut = 2 * done / 3 + settling, 3
     if goes_on:
-        epochs, settling, cut = max(settling, 2), max(settling, 2), 1
+        fewer = 1 if best.interaction == "fm" else 2  # Dense layers take in new rows sooner.
+        epochs, settling, cut = max(settling / fewer, 2), max(settling / fewer, 2), 1
     report.say(f"\nTraining the final weights on all {rows:,} rows, for {epochs:.3g} epochs.")
     schedule = Schedule(epochs, settling, cut, 1 + int(epochs * steps / 30))
     with isolate_rng(False), stopping_on_signals(run) as signals, warnings.catch_warnings():
@@ -109,7 +110,7 @@ def fit_final(
         trainer.fit(origin, whole, ckpt_path=unfinished if resumed else None, weights_only=True)
     # Tomorrow's weekday, say, is then scored as an average one, and not as none at all.
     for each, offset in zip(start.encoder.fields.values(), start.encoder.offsets, strict=True):
-        if each.kind != "number" and len(each.levels) == 1:
+        if each.kind != "number" and len(each.levels) == 1 and not start.log:
             origin.table.fill_unknown(offset, start.encoded.frequencies[offset:][: each.size])
     origin.table.bias.data += shift
     trainer.save_checkpoint(run.final)
@@ -121,8 +122,10 @@ def _shift_on_fresh_rows(best: Model, data: DataModule) -> float:
 
     A model with many rare ids explains its own clicks by them, and so scores fresh rows too low.
     """
+    if not best.task.logistic or best.sweeps_per_epoch:
+        return 0.0
     splits, model = data.encoded(best.encoder).splits, in_eval_mode(best)
-    if not best.task.logistic or best.sweeps_per_epoch or splits[VAL].weights is not None:
+    if splits[VAL].weights is not None:
         return 0.0
     some = (rows.take(torch.arange(0, len(rows), len(rows) // 100_000 + 1)) for rows in splits)
     trained, *held_out = (outputs_of(model, rows).double().numpy() for rows in some)

@@ -41,8 +41,8 @@ class Progress(ProgressBar):
             return
         if not self._columns:
             self._columns = [name for name in model.task.watched if name in logged]
-            tqdm.write(f"\n{'epoch':>5}{'step':>9}" + "".join(f"{c:>13}" for c in self._columns))
-        cells = "".join(f" {logged[name]:12.4f}" for name in self._columns)
+            tqdm.write(f"\n{'epoch':>5}{'step':>9}" + "".join(f" {c:>12}" for c in self._columns))
+        cells = "".join(f" {logged[name]:{max(12, len(name))}.4f}" for name in self._columns)
         tqdm.write(f"{trainer.current_epoch + 1:5}{trainer.global_step:9}{cells}")
 
     def on_exception(self, *_: Any) -> None:

@@ -39,10 +39,14 @@ def results(
     lines.append(" " * 10 + "".join(f"{name:>10}" for name in columns.values()))
     for name, row in ((type(model).__name__, metrics), ("old model", old)):
         lines += [_line(name, row, [f"{stage}/{key}" for key in columns])] if row else []
-    lines.append(_line("constant", model.metric_logger.constant, columns))
+    lines.append(_line(model.task.baseline, model.metric_logger.constant, columns))
     more = {name: metrics.get(f"{stage}/{key}") for key, name in MORE.items()}
     if listed := [f"{name} {value:.4f}" for name, value in more.items() if value is not None]:
         lines.append(f"({', '.join(listed)})")
+    if model.catalogue:
+        return "\n".join(
+            [*lines, "Each is of a user's top 10, among all items that they have not had."]
+        )
     constant = "click rate" if model.task.logistic else "mean"
     lines.append(f"The constant is the training rows' {constant}.")
     if f"{stage}/normalized_entropy" in metrics:

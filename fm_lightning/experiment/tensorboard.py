@@ -60,7 +60,8 @@ class RunLogger(TensorBoardLogger):
         self.experiment.file_writer.add_summary(Summary(value=values), step)
 
     def show_model(self, model: Model, data: DataModule, step: int) -> None:
-        _draw_pairs(self.experiment, model, data.encoded(model.encoder).splits[TRAIN], step)
+        if not model.catalogue:
+            _draw_pairs(self.experiment, model, data.encoded(model.encoder).splits[TRAIN], step)
         _project_vectors(self.experiment, model)
         self.finalize("success")
 

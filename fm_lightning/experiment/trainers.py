@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.splits import TRAIN
 from fm_lightning.errors import InputError, require
-from fm_lightning.experiment.callbacks import Patience, ValidateWithinEpoch
+from fm_lightning.experiment.callbacks import Monitor, Patience, ValidateWithinEpoch
 from fm_lightning.experiment.progress import Progress
 from fm_lightning.experiment.saving import AtomicCheckpointIO
 from fm_lightning.models.base import Model
@@ -55,13 +55,14 @@ def early_stopping(
     """The callbacks that decide how often a fit validates, and when it stops."""
     require(patience is None or patience >= 1, "command.patience", patience, "at least 1, or null")
     times = min(max(data.sizes[TRAIN] // ROWS_BETWEEN_VALIDATIONS, 1), MOST_VALIDATIONS)
-    times = times if options.get("val_check_interval") is None else 1
+    # Ranking the whole catalogue takes as long as a good part of an epoch.
+    times = times if options.get("val_check_interval") is None and data.task != "ranking" else 1
     callbacks: list[Callback] = [ValidateWithinEpoch(times)] if times > 1 else []
     return callbacks + ([Patience(monitor(data), patience + times - 1)] if patience else [])
 
 
-def monitor(data: DataModule) -> str:
-    return f"val/{TASKS[data.task].monitor}"
+def monitor(data: DataModule) -> Monitor:
+    return Monitor(f"val/{TASKS[data.task].monitor}", TASKS[data.task].sign)
 
 
 def evaluate(trainer: Trainer, model: Model, data: DataModule, stage: str) -> dict[str, float]:

@@ -13,6 +13,7 @@ from fm_lightning.data.cache import digest
 from fm_lightning.data.module import DataModule
 from fm_lightning.errors import DivergedError, InputError, needs_extra, require
 from fm_lightning.experiment import report
+from fm_lightning.experiment.callbacks import Monitor
 from fm_lightning.experiment.devices import describe_device, with_device
 from fm_lightning.experiment.trainers import early_stopping, make_trainer, monitor
 from fm_lightning.models.base import Model
@@ -48,7 +49,7 @@ def tune(
     study = _open_study(folder / "tune.log", digest(*problem, options, patience))
     options, asked = with_device(options, model, start), options
     report.say(describe_device(options, asked))
-    print(f"\n{'trial':>5}{monitor(data):>10}  settings")
+    print(f"\n{'trial':>5}{(watched := monitor(data)).name:>12}  settings")
     while (done := len(study.get_trials(False, (TrialState.COMPLETE, TrialState.PRUNED)))) < trials:
         # Seeded by the count, so that a resumed search does not draw its first trials again.
         study.sampler = TPESampler(seed=done, multivariate=True, n_startup_trials=6)
@@ -57,10 +58,10 @@ def tune(
         drawn = {k: _suggest(trial, k, each, near.get(k)) for k, each in space.items() if done}
         if same := [each["number"] for each in earlier if each["drawn"] == drawn]:
             study.tell(trial, state=TrialState.PRUNED)
-            print(f"{done + 1:5}{'':10}  as trial {same[0]}")
+            print(f"{done + 1:5}{'':12}  as trial {same[0]}")
             continue
         seed_everything(seed, verbose=False)
-        tried, watcher = type(model)(**given | drawn), Watcher(trial, monitor(data))
+        tried, watcher = type(model)(**given | drawn), Watcher(trial, watched)
         callbacks = [watcher, *early_stopping(data, options, patience)]
         try:
             make_trainer(tried, options, folder, callbacks).fit(tried, data)
@@ -73,11 +74,11 @@ def tune(
             trial.set_user_attr(name, value)
         study.tell(trial, *(None, TrialState.PRUNED) if watcher.pruned else (watcher.lowest,))
         listed = ", ".join(f"{name} {v:.2g}" for name, v in settings.items() if v is not None)
-        result = "pruned" if watcher.pruned else f"{watcher.lowest:.4f}"
-        print(f"{done + 1:5}{result:>10}  {listed}")
+        result = "pruned" if watcher.pruned else f"{watched.sign * watcher.lowest:.4f}"
+        print(f"{done + 1:5}{result:>12}  {listed}")
     if not study.get_trials(False, [TrialState.COMPLETE]):
         raise InputError("Every trial diverged. Lower `model.learning_rate`.")
-    print(f"\nBest {monitor(data)}: {study.best_value:.4f}.")
+    print(f"\nBest {watched.name}: {watched.sign * study.best_value:.4f}.")
     return study.best_trial.user_attrs["drawn"]
 
 
@@ -97,13 +98,15 @@ def _open_study(path: Path, name: str) -> Any:
 class Watcher(Callback):
     """It keeps the lowest validation loss, and stops a trial that lags behind the others."""
 
-    def __init__(self, trial: Any, monitor: str) -> None:
+    def __init__(self, trial: Any, monitor: Monitor) -> None:
         self.trial, self.monitor = trial, monitor
         self.lowest, self.validations, self.pruned = math.inf, 0, False
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self.lowest = min(self.lowest, trainer.callback_metrics[self.monitor].item())
+            self.lowest = min(
+                self.lowest, self.monitor.sign * trainer.callback_metrics[self.monitor.name].item()
+            )
             self.validations += 1
             self.trial.report(self.lowest, self.validations)
             if self.trial.should_prune():

@@ -90,7 +90,8 @@ class Encoder:
     def assemble(self, encoded: list[Features], rows: int) -> Rows:
         """From each field's own features to the table's rows."""
         singles = encoded[: sum(not field.multi_valued for field in self.fields.values())]
-        lists = self._lists(encoded[len(singles) :]) if len(singles) < len(encoded) else None
+        listed = dict(list(zip(self.fields, encoded, strict=True))[len(singles) :])
+        lists = self.as_lists(listed) if listed else None
         indices = _side_by_side([each.indices for each in singles], rows, np.int32)
         indices = _placed(indices, self.sizes[: len(singles)], self.offsets[: len(singles)])
         if all(each.values is None for each in singles):
@@ -99,10 +100,11 @@ class Encoder:
         columns = [ones if each.values is None else each.values for each in singles]
         return Rows(indices, _side_by_side(columns, rows, np.float32), lists)
 
-    def _lists(self, encoded: list[Any]) -> Lists:
-        """The last fields' items, in one array."""
-        places = zip(self.sizes[-len(encoded) :], self.offsets[-len(encoded) :], strict=True)
-        indices = [_placed(torch.tensor(it.indices), *next(places)) for it in encoded]
+    def as_lists(self, features: dict[str, Features]) -> Lists:
+        """Those fields' items, in one array. A single value is a list of one."""
+        places = dict(zip(self.fields, zip(self.sizes, self.offsets, strict=True), strict=True))
+        encoded: list[Any] = [each.as_list() for each in features.values()]
+        indices = [_placed(torch.tensor(it.indices), *places[k]) for k, it in features.items()]
         earlier = accumulate(map(len, indices), initial=0)
         spans = np.stack([each.spans.T + next(earlier) for each in encoded], 2)
         values = torch.from_numpy(np.concatenate([each.values for each in encoded]))

@@ -33,6 +33,14 @@ class Features(NamedTuple):
     spans: np.ndarray | None = None
     """For a list, (rows, 2): where each row's items start and stop. It has at least one."""
 
+    def as_list(self) -> "Features":
+        if self.spans is not None:
+            return self
+        values = np.ones(len(self.indices)) if self.values is None else self.values
+        return Features(
+            self.indices, values.astype(np.float32), np.arange(len(values))[:, None] + np.arange(2)
+        )
+
     def take(self, rows: np.ndarray) -> "Features":
         if self.spans is not None:
             return self._replace(spans=self.spans.take(rows, 0))

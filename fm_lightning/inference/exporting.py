@@ -35,6 +35,10 @@ TEST_ROWS = 200
 
 def export(model: Model, path: Path, predict: Callable[[Any], np.ndarray]) -> float:
     """Write the file only if it agrees with `predict`. Return the largest difference."""
+    if model.catalogue:
+        raise InputError(
+            "A model of events cannot be exported. `embed` gives vectors for any index."
+        )
     if path.suffix.lower() != ".onnx":
         raise InputError(f"`command.output` must end in .onnx, not {path.name!r}.")
     size = sum(4 * each.numel() for each in model.parameters()) + len(model.encoder.json)

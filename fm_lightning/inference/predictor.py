@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +14,12 @@ from fm_lightning.batch import Rows
 from fm_lightning.data.reading import Source, SourceLike
 from fm_lightning.errors import InputError, needs_extra, require
 from fm_lightning.features.records import ParseOptions
+from fm_lightning.inference.embedding import Embedder, SimilarItems
 from fm_lightning.inference.explaining import Explainer
 from fm_lightning.inference.recommending import Recommender
 from fm_lightning.inference.scoring import in_eval_mode, open_rows, outputs_of, read_chunks
 from fm_lightning.inference.small_batch import encode_small, is_small
+from fm_lightning.inference.top_items import TopItems
 from fm_lightning.inference.writing import write_table
 from fm_lightning.models.base import Model
 from fm_lightning.progress import counted
@@ -118,7 +120,7 @@ class Predictor:
     def recommend(
         self,
         queries: SourceLike,
-        items: SourceLike,
+        items: SourceLike | None = None,
         k: int = 10,
         exclude: SourceLike | None = None,
         exclude_on: Sequence[str] | None = None,
@@ -127,12 +129,39 @@ class Predictor:
 
         Args:
             queries: A user and any context in each row.
-            items: The other columns that the model needs.
+            items: The other columns that the model needs. A model of events has its own items,
+                and leaves out those that the user has had.
             exclude: Past pairs of a user and an item, to leave out.
             exclude_on: The user's and the item's column in it. By default, the likeliest ids.
         """
-        best = Recommender(self.model, self.parse_options, queries, items, k, exclude, exclude_on)
+        best = self.recommender(queries, items, k, exclude, exclude_on)
         return _as_frame(best.tables(self.counts), best.names)
+
+    def recommender(
+        self, queries: SourceLike, items: SourceLike | None, *rest: Any
+    ) -> Recommender | TopItems:
+        """What streams the result of `recommend`, given its arguments."""
+        if self.model.catalogue:
+            return TopItems(self.model, self.parse_options, queries, items, *rest)
+        if items is None:
+            raise InputError("Give `command.items`: only a model of events knows its items.")
+        return Recommender(self.model, self.parse_options, queries, items, *rest)
+
+    def similar(
+        self, rows: SourceLike, k: int = 10, items: SourceLike | None = None
+    ) -> "DataFrame":
+        """For each item in the rows, its id, those of the `k` most alike, `rank` and `score`.
+
+        Args:
+            items: Those to choose from. By default, all that the model knows.
+        """
+        near = SimilarItems(self.model, self.parse_options, rows, items, k)
+        return _as_frame(near.tables(), near.names)
+
+    def embed(self, rows: SourceLike) -> "DataFrame":
+        """Queries or items, with a `vector`. A query's times an item's gives their order."""
+        embedder = Embedder(self.model, self.parse_options, rows)
+        return _as_frame(embedder.tables(), embedder.names)
 
     def explain(self, rows: SourceLike) -> "DataFrame":
         """`row`, `term` and `contribution`. A row's terms sum to its logit, or its number."""

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor, nn
 
@@ -32,6 +33,10 @@ def in_eval_mode(module: M) -> M:
 
 def open_rows(rows: SourceLike, model: Model, kept: Sequence[str] = ()) -> list[Source]:
     """Open rows for the model. A file with no header may have its label first, or no label."""
+    if model.catalogue:
+        raise InputError(
+            "A model of events has no score for a row. Use `recommend`, `similar` or `embed`."
+        )
     needed, known = model.encoder.columns, model.provenance.headerless
     sources = find_sheets(rows, [*needed, *kept])
     for source in sources:
@@ -48,6 +53,23 @@ def refuse_missing(title: str, names: Sequence[str], needed: Sequence[str]) -> N
         hint = suggest(missing[0], [name for name in names if name not in needed], list_them=False)
         problem = f"{title} has no column {missing[0]!r}. {hint}".strip()
         raise InputError(f"{problem}\nThe model needs: {', '.join(needed)}.")
+
+
+def present(source: Source, columns: Sequence[str]) -> list[str]:
+    """Those of the columns that the source has, however it spells them."""
+    return [name for name in columns if plain(name) in map(plain, source.names)]
+
+
+def read_whole(sources: Sequence[Source], needed: Sequence[str], options: ParseOptions) -> Records:
+    if not (chunks := [records for records, _ in read_chunks(sources, needed, (), options)]):
+        raise InputError(f"{sources[0].title} has no rows.")
+    return join(chunks)
+
+
+def as_shown(ids: pa.Array) -> pa.Array:
+    """Ids as numbers if that is how a reader of their file would have them, and else as text."""
+    whole = pc.all(pc.match_substring_regex(ids, r"^(0|-?[1-9]\d{0,17})$")).as_py()
+    return ids.cast(pa.int64()) if whole else ids
 
 
 def read_chunks(

@@ -59,6 +59,12 @@ def _as_text(table: pa.Table) -> tuple[pa.Table, int]:
     for at, cells in enumerate(table.columns):
         if pa.types.is_primitive(cells.type):
             continue
+        if pa.types.is_fixed_size_list(cells.type):  # A vector, as JSON.
+            inside = pc.binary_join(cells.cast(pa.list_(pa.string())), ",")
+            table = table.set_column(
+                at, table.column_names[at], pc.binary_join_element_wise("[", inside, "]", "")
+            )
+            continue
         text = cells.cast(pa.string())
         if found := pc.sum(formulas := pc.match_substring_regex(text, FORMULA)).as_py():
             guarded = pc.if_else(formulas, pc.binary_join_element_wise("'", text, ""), text)

@@ -2,6 +2,8 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +14,9 @@ from fm_lightning.batch import Batch, Cursor
 from fm_lightning.data.module import DataModule, Feed
 from fm_lightning.data.splits import TEST, TRAIN, VAL
 from fm_lightning.errors import InputError
+from fm_lightning.ranking.batches import EventLoader
+from fm_lightning.ranking.held_out import HeldOut
+from fm_lightning.ranking.log import EventLog
 from fm_lightning.training import lightning_compat as compat
 from fm_lightning.training.checkpoint import KEY
 from fm_lightning.training.metric_logging import MetricLogger
@@ -32,7 +37,7 @@ class Model(Network):
     default_epochs = 30
     metric_logger: MetricLogger
 
-    def __init__(self, rank: int, backend: BackendName) -> None:
+    def __init__(self, rank: int | None, backend: BackendName) -> None:
         super().__init__(rank, backend)
         self.start: Start | None = None
         self.stepper: Stepper | None = None
@@ -117,9 +122,22 @@ class Model(Network):
             )
         validates = work != "fit" or not self.trains_on_validation
         feed = Feed(self.encoder, self.cursor, validates, self.sweeps_per_epoch, folds, crosses)
+        if data.task == "ranking":
+            log = self.start.log if work == "fit" and self.start else None
+            feed = feed._replace(events=partial(self._event_loader, log))
         data.feed = feed if self.encoder.fields else None
         if work != "fit":  # A fit makes its own, once its task is settled.
             self.metric_logger = MetricLogger(self.task)
+
+    def _event_loader(self, log: EventLog | None, split: int) -> Iterable[Any]:
+        if log is None:
+            assert self.catalogue is not None
+            log = EventLog(self.data, self.encoder, self.catalogue.roles, self.catalogue)
+        return (
+            EventLoader(log, self.data.batch_size, self.cursor)
+            if split == TRAIN
+            else HeldOut(log, split)
+        )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
@@ -137,7 +155,7 @@ class Model(Network):
         assert self.start is not None
         start, self.start = self.start, None
         if start.kind == "fresh" and start.data.holds_out and self.trainer.is_global_zero:
-            start.data.show_fields()
+            self.print(start.log.describe()) if start.log else start.data.show_fields()
         self.task, self.provenance = start.task, start.provenance
         self.metric_logger = MetricLogger(self.task).to(self.device)
         self.train()
@@ -208,16 +226,19 @@ class Model(Network):
     def on_test_start(self) -> None:
         self.data.refuse_evaluating(TEST)
 
-    def validation_step(self, batch: Batch) -> None:
-        self.metric_logger.add_held_out(self(batch), batch, self.trainer.state.fn != "fit")
+    def validation_step(self, batch: Batch | HeldOut) -> None:
+        if isinstance(batch, HeldOut):
+            self.metric_logger.add_ranked(batch.rank(self.table))
+        else:
+            self.metric_logger.add_held_out(self(batch), batch, self.trainer.state.fn != "fit")
 
     test_step = validation_step
 
     def on_validation_epoch_end(self) -> None:
-        self.metric_logger.log_held_out(self, "val", self.trainer.val_dataloaders.rows)  # type: ignore[union-attr]
+        self.metric_logger.log_held_out(self, "val", self.trainer.val_dataloaders)
 
     def on_test_epoch_end(self) -> None:
-        self.metric_logger.log_held_out(self, "test", self.data.encoded(self.encoder).splits[TEST])
+        self.metric_logger.log_held_out(self, "test", self.trainer.test_dataloaders)
 
     def predict_step(self, batch: Batch) -> Tensor:
         return self.task.score(self(batch))

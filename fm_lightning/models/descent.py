@@ -21,12 +21,13 @@ from fm_lightning.training.settings import (
     PENALTIES,
     WEIGHT_DECAY,
     first_penalties,
+    ranking_settings,
     start_spread,
     usual_settings,
     vector_pace,
 )
 from fm_lightning.training.start import Start
-from fm_lightning.training.steppers import AutogradStepper, FusedStepper, Stepper
+from fm_lightning.training.steppers import AutogradStepper, FusedStepper, RankingStepper, Stepper
 
 TABLE_SPACE: Space = {"rank": [4, 8, 16, 32], "learning_rate": (0.005, 0.5)}
 TABLE_SPACE |= {"l2_linear": (1e-7, 1e-2), "l2_factors": (1e-6, 1e-1)}
@@ -44,7 +45,7 @@ class GradientModel(Model):
 
     def __init__(
         self,
-        rank: int,
+        rank: int | None,
         learning_rate: float | None,
         l2_linear: float | None,
         l2_factors: float | None,
@@ -70,22 +71,25 @@ class GradientModel(Model):
     def choose_settings(self, data: DataModule, encoder: Encoder) -> dict[str, float]:
         """A trained model keeps its members, and any other setting that it has."""
         dense_rate = None if self.interaction == "fm" else self.usual_dense_rate
-        usual = usual_settings(data, encoder, dense_rate)
+        ranks = data.task == "ranking"
+        usual = ranking_settings(data) if ranks else usual_settings(data, encoder, dense_rate)
         unused = {"members"} if self.trained else set()
+        unused |= {"rank"} if self._rank is not None else set()
         unused |= {"dropout"} if self.hparams.get("dropout", 0) is not None else set()
         chosen = {name: value for name, value in usual.items() if name not in unused} | self.chosen
         return {name: value for name, value in chosen.items() if name not in self.given}
 
     @property
     def _fuses_steps(self) -> bool:
-        alone = self.trainer.world_size == 1
+        alone = self.trainer.world_size == 1 and self.data.task != "ranking"
         return alone and self.backend.name == "numba" and self.interaction == "fm"
 
     @property
     def _replays_steps(self) -> bool:
         """A graph would silently freeze any Python number that someone else's model changes."""
         ours = type(self).__module__.startswith("fm_lightning.")
-        return ours and self.trainer.world_size == 1 and self.backend.name == "triton"
+        alone = self.trainer.world_size == 1 and self.data.task != "ranking"
+        return ours and alone and self.backend.name == "triton"
 
     @property
     def longest_call(self) -> int:
@@ -108,6 +112,7 @@ class GradientModel(Model):
     def make_stepper(self, start: Start, state: dict[str, Any]) -> Stepper:
         table, batch_size = self.table, self.rows_in_step
         optimizer: Any = self.trainer.optimizers[0]
+        self.adapts &= start.log is None
         paced = self.adapts and "learning_rate" in self.chosen
         table.pace = vector_pace(self.encoder) if paced else 1.0
         self.adapter = Adapter(self, start, optimizer, state)
@@ -121,6 +126,14 @@ class GradientModel(Model):
         elif start.kind == "warm" and self.optimizer_state:
             old = {"state": deepcopy(self.optimizer_state)}
             optimizer.load_state_dict(optimizer.state_dict() | old)
+        if start.log:
+            require(
+                self.trainer.world_size == 1,
+                "trainer.devices",
+                self.trainer.world_size,
+                "1 for ranking",
+            )
+            return RankingStepper(table)
         if self.trainer.world_size > 1:
             distributed.make_equal(table)
         if self._fuses_steps:
@@ -161,6 +174,6 @@ class GradientModel(Model):
         if self.trainer.world_size > 1:
             distributed.share_gradients(self.table)
         if self.trainer.accumulate_grad_batches > 1 and not isinstance(
-            self.stepper, AutogradStepper
+            self.stepper, AutogradStepper | RankingStepper
         ):
             raise InputError("To begin accumulating in mid-run, set `model.backend` to torch.")

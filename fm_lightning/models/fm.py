@@ -11,7 +11,8 @@ class FM(GradientModel):
     """A Factorization Machine: logit = b + Σ w_i x_i + Σ_{i<j} <v_i, v_j> x_i x_j.
 
     Args:
-        rank: The length of a feature's vector. 0 is logistic regression.
+        rank: The length of a feature's vector. By default 16, or 64 for ranking. 0 is logistic
+            regression.
         learning_rate: Adagrad's rate, for the table. By default it is chosen from the data's shape.
         l2_linear: The penalty on Σ w_i², over all features. By default each field gets its own.
         l2_factors: The penalty on Σ ‖v_i‖², over all features. Likewise.
@@ -20,11 +21,11 @@ class FM(GradientModel):
             default 5 or 10, or 1 on a large log.
     """
 
-    interaction = "fm"
+    interaction, ranks = "fm", True
 
     def __init__(
         self,
-        rank: int = 16,
+        rank: int | None = None,
         learning_rate: float | None = None,
         l2_linear: float | None = None,
         l2_factors: float | None = None,

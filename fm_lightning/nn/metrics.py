@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 BINS = 2**17
 """The bins are evenly spaced in logit / (4 + |logit|): 0.00006 wide at 0, and 0.002 at ±20."""
+TOP = 10
 
 
 class BinaryMetrics(Metric):
@@ -127,3 +128,62 @@ class RegressionMetrics(Metric):
     def compute(self) -> dict[str, Tensor]:
         weight, absolute, squared = self.sums
         return {"rmse": (squared / weight).sqrt(), "mae": absolute / weight} if weight else {}
+
+
+class Ranked(NamedTuple):
+    """Some users' best items."""
+
+    items: Tensor
+    """(users, up to TOP), with -1 where there are no more."""
+    hits: Tensor
+    """Whether each is relevant."""
+    relevant: Tensor
+    """(users,): how many items are."""
+    catalogue: int
+
+
+class RankingMetrics(Metric):
+    """NDCG and recall as means over users, and the share of the catalogue that anyone is shown."""
+
+    full_state_update = False
+    sums: Tensor
+    shown: list[Tensor]
+
+    def __init__(self) -> None:
+        super().__init__(compute_with_cache=False)
+        self.add_state("sums", torch.zeros(3, dtype=torch.float64), "sum")
+        self.add_state("shown", [], "cat")
+
+    def update(self, ranked: Ranked) -> None:
+        items, hits, relevant, self.catalogue = ranked
+        gains = 1 / torch.arange(2, TOP + 2, dtype=torch.float64).log2()
+        ndcg = hits.double() @ gains[: hits.shape[1]] / gains.cumsum(0)[relevant.clamp(max=TOP) - 1]
+        terms = torch.ones_like(ndcg), ndcg, hits.sum(1) / relevant.double()
+        self.sums += torch.stack(terms).sum(1).to(self.sums)
+        self.shown.append(items[items >= 0].unique())
+
+    def compute(self) -> dict[str, float]:
+        users, ndcg, recall = self.sums.tolist()
+        coverage = len(dim_zero_cat(self.shown).unique()) / self.catalogue
+        return {
+            f"ndcg@{TOP}": ndcg / users,
+            f"recall@{TOP}": recall / users,
+            f"coverage@{TOP}": coverage,
+        }
+
+
+class MeanLoss(Metric):
+    """The weighted mean of outputs that are losses already."""
+
+    full_state_update = False
+    sums: Tensor
+
+    def __init__(self) -> None:
+        super().__init__(compute_with_cache=False)
+        self.add_state("sums", torch.zeros(2, dtype=torch.float64), "sum")
+
+    def update(self, losses: Tensor, _labels: Tensor, weights: Tensor) -> None:
+        self.sums += torch.stack([weights, weights * losses]).sum(1)
+
+    def compute(self) -> dict[str, Tensor]:
+        return {"softmax": self.sums[1] / self.sums[0]} if self.sums[0] else {}

@@ -12,7 +12,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torchmetrics import Metric
 
 from fm_lightning.batch import Batch
-from fm_lightning.nn.metrics import BinaryMetrics, RegressionMetrics, RunningBinaryMetrics
+from fm_lightning.nn.metrics import (
+    BinaryMetrics,
+    MeanLoss,
+    RankingMetrics,
+    RegressionMetrics,
+    RunningBinaryMetrics,
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,10 @@ class Task(ABC):
     watched: ClassVar[Sequence[str]]
     """The metrics that a fit shows as it goes."""
     monitor: ClassVar[str]
-    """The metric whose lowest value marks the best weights."""
+    """The metric that marks the best weights: by its lowest value times `sign`."""
+    sign: ClassVar[int] = 1
+    baseline: ClassVar[str] = "constant"
+    """What a report shows beside the model."""
 
     @classmethod
     @abstractmethod
@@ -130,4 +139,23 @@ class Regression(Task):
         return (metrics["rmse"] / self.scale) ** 2 / 2
 
 
-TASKS: dict[str, type[Task]] = {Binary.name: Binary, Regression.name: Regression}
+class Ranking(Task):
+    """The items that a user will have next. A step's raw outputs are its events' losses."""
+
+    name, logistic, monitor, sign, baseline = "ranking", False, "ndcg@10", -1, "popularity"
+    metrics, running_metrics = RankingMetrics, MeanLoss
+    titles: ClassVar = {"ndcg@10": "NDCG@10", "recall@10": "recall", "coverage@10": "coverage"}
+    watched = "train/loss", "val/ndcg@10", "val/recall@10"
+
+    @classmethod
+    def fitted(cls, mean: float, spread: float, negative_rate: float, old: Self | None) -> Self:
+        return cls()
+
+    def loss(self, raw: Tensor, batch: Batch) -> Tensor:
+        return (batch.shares() * raw).sum()
+
+    def loss_from(self, metrics: dict[str, float]) -> float:
+        return metrics["softmax"]
+
+
+TASKS: dict[str, type[Task]] = {each.name: each for each in (Binary, Regression, Ranking)}

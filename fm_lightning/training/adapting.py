@@ -20,8 +20,11 @@ from fm_lightning.training.start import Start
 RATES = "learning_rate", "dense_learning_rate"
 """Those of the optimizer's two groups."""
 SLOWING = 0.6
-CROWDING = 0.1
-"""A row's features step at once, so each feels this share of the curvature of all of them."""
+CROWDING = 0.1, 0.3
+"""A row's features step at once, so each feels this share of the curvature of all: for its
+weight, and for its vector."""
+BIAS_STEP = 0.2
+"""As a share of Newton's step."""
 SAMPLE_CELLS, SAMPLE_ROWS = 600_000, (2000, 20_000)
 """The penalties' step has that many cells, within those numbers of rows: other ones each time."""
 MEASURED_ROWS, BATCH_CELLS = 100_000, 50_000
@@ -42,6 +45,9 @@ class Adapter:
         self.sizes = torch.tensor(start.encoder.level_sizes) * model.members
         self.frequencies = start.encoded.frequencies
         self.cells = max(1.0, self.frequencies.sum().item())
+        constant = torch.tensor(start.task.raw_constant)
+        self.curvature = start.task.derivatives(constant, constant)[1].item()
+        """That of a row's loss, where nothing is known of the row."""
         if start.folds:
             self.frequencies = start.folds.frequencies(start.encoder.size).flatten()
 
@@ -62,10 +68,9 @@ class Adapter:
         table.set_penalties(penalties, self.frequencies)
         # A step that has a feature at all has it in at least one row.
         met = self.frequencies.clamp(min=1 / size)
-        constant = torch.tensor(model.task.raw_constant)
-        crowding = CROWDING * self.cells * model.task.derivatives(constant, constant)[1]
         for part, name in enumerate(PENALTIES):
             if name in model.field_penalties:
+                crowding = CROWDING[part] * self.cells * self.curvature
                 curvatures = met * (2 * table.charges[:, part].cpu() + crowding) / model.members
                 squares, rate = self.optimizer.adagrad()[0], model.settings["learning_rate"]
                 table.limit_steps(part, squares, rate, curvatures)
@@ -89,6 +94,9 @@ class Adapter:
         usual = {k: torch.tensor(v).log().mean().exp() for k, v in model.field_penalties.items()}
         model.chosen = model.chosen | {name: rounded(value) for name, value in usual.items()}
         self.set_penalties()
+        if model.field_penalties:  # The wild first steps would slow the bias down for good.
+            squares, rate = self.optimizer.adagrad()[0], model.settings["learning_rate"]
+            squares[0].fill_((rate * self.curvature / BIAS_STEP) ** 2)
 
     def _held_out(self, most: float, turn: int = 0) -> Iterator[Batch]:
         """Up to about so many rows, each for one member that does not train on it."""
@@ -134,10 +142,18 @@ class Adapter:
         weights = weights if self.start.encoded.counted else weights / weights.mean()
         if not model.task.logistic:
             weights = weights / (weights * slopes.square()).mean()
+        judged, constant = (
+            batches[0]._replace(labels=labels, weights=weights),
+            model.task.raw_constant,
+        )
+        losses = [
+            model.task.loss(it, judged) for it in (torch.full_like(some.raw, constant), some.raw)
+        ]
+        gain = float((losses[0] - losses[1]) * weights.sum())
         parts = [PENALTIES.index(name) for name in model.field_penalties]
         now = torch.tensor(list(model.field_penalties.values()), dtype=torch.float64).T
         names = [name for _, name in self.start.encoder.levels]
-        later = stepped(now, names, terms[..., parts], slopes * weights, curvatures * weights)
+        later = stepped(now, names, terms[..., parts], slopes * weights, curvatures * weights, gain)
         return dict(zip(model.field_penalties, later.T.tolist(), strict=True))
 
 

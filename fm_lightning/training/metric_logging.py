@@ -1,6 +1,7 @@
 """Gathering a model's metrics, and logging them against the number of optimizer steps."""
 
 import math
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -11,10 +12,11 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from fm_lightning.batch import Batch, Rows
+from fm_lightning.batch import Batch
 from fm_lightning.errors import DivergedError, InputError, warn
-from fm_lightning.nn.metrics import GroupAUROC
+from fm_lightning.nn.metrics import GroupAUROC, Ranked
 from fm_lightning.nn.tasks import Task
+from fm_lightning.ranking.held_out import HeldOut
 from fm_lightning.threads import on_one_thread
 from fm_lightning.training.lightning_compat import log_at_global_step
 from fm_lightning.training.plots import draw_plots
@@ -30,10 +32,10 @@ class MetricLogger(nn.Module):
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.task, self.grouped = task, GroupAUROC()
-        self.trained, self.guessed = task.running_metrics(), task.running_metrics()
+        self.trained, self.guessed = task.running_metrics(), task.metrics()
         self.held_out = task.metrics()
         self.constant: dict[str, float] = {}
-        """The metrics of a constant prediction, on the rows that were last evaluated."""
+        """The metrics of the task's baseline, on the rows that were last evaluated."""
         self._steps: list[Step] = []
 
     def add_step(self, step: Step, alone: bool) -> None:
@@ -80,9 +82,15 @@ class MetricLogger(nn.Module):
         if in_full and batch.groups is not None:
             self.grouped.update(outputs, batch.labels, batch.weights, batch.groups)
 
-    def log_held_out(self, model: LightningModule, stage: str, rows: Rows) -> None:
+    def add_ranked(self, ranked: Iterable[tuple[Ranked, Ranked]]) -> None:
+        for best, popular in ranked:
+            self.held_out.update(best)
+            self.guessed.update(popular)
+
+    def log_held_out(self, model: LightningModule, stage: str, loader: Any) -> None:
         metrics, histogram = _finish(self.held_out, keep_all=stage == "test")
         trainer, name = model.trainer, {"val": "validation"}.get(stage, stage)
+        self.constant = _finish(self.guessed)[0] if self.guessed.update_called else {}
         if trainer.sanity_checking:
             return
         if not metrics:
@@ -92,27 +100,35 @@ class MetricLogger(nn.Module):
                 warn(f"No group's {name} rows have both classes.")
             else:
                 metrics["group_auroc"] = auroc
+        if self.task.baseline != "constant":
+            metrics |= {f"{self.task.baseline}/{key}": it for key, it in self.constant.items()}
         log_at_global_step(trainer)
         model.log_dict(_checked(stage, metrics, model.global_step), batch_size=1)
         if self.task.logistic and "auroc" not in metrics:
             warn(f"The {name} rows are all of one class: there is no AUROC.")
-        if self.guessed.update_called:
-            self.constant, _ = _finish(self.guessed)
-            self._warn_of_doubts(name, metrics[self.task.monitor], rows)
+        if trainer.state.fn != "fit":
+            self._warn_of_doubts(name, metrics[self.task.monitor], loader)
         if stage == "test" and histogram is not None and trainer.is_global_zero:
             for logger in model.loggers:
                 if isinstance(logger, TensorBoardLogger):
                     draw_plots(logger.experiment, histogram.cpu(), model.global_step)
 
-    def _warn_of_doubts(self, name: str, loss: float, rows: Rows) -> None:
-        monitor, clicks = self.task.monitor, np.count_nonzero(np.asarray(rows.labels))
-        if round(loss, 4) > round(self.constant[monitor], 4):
+    def _warn_of_doubts(self, name: str, value: float, loader: Any) -> None:
+        task, baseline = self.task, self.constant[self.task.monitor]
+        if task.sign * round(value, 4) > task.sign * round(baseline, 4):
             warn(
-                f"The model is worse than a constant: its {self.task.titles[monitor]} on the "
-                f"{name} rows is {loss:.4f}, against {self.constant[monitor]:.4f}."
+                f"The model is worse than {'a ' * (task.baseline == 'constant')}{task.baseline}: "
+                f"its {task.titles[task.monitor]} on the {name} rows is {value:.4f}, against "
+                f"{baseline:.4f}."
             )
+        if isinstance(loader, HeldOut) and len(loader.users) < len(loader.everyone):
+            users = f"{len(loader.users):,} of the {len(loader.everyone):,} users"
+            warn(f"The {name} metrics are those of a random {users}, since the catalogue is large.")
+        if not task.logistic:
+            return
+        rows, clicks = loader.rows, np.count_nonzero(np.asarray(loader.rows.labels))
         fewest, what = min((clicks, "click"), (len(rows) - clicks, "non-click"))
-        if 0 < fewest < HANDFUL and self.task.logistic:
+        if 0 < fewest < HANDFUL:
             what += "s" * int(fewest != 1)
             warn(f"The {name} rows have only {fewest} {what}, so their metrics are mostly chance.")
 

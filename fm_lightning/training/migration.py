@@ -18,7 +18,7 @@ def migrate_format_1(stored: dict[str, Any]) -> None:
     (regression, offset, scale), constant = stored.pop("link"), stored.pop("constant")
     task = "regression" if regression else "binary"
     stored |= {"task": [task, offset, scale, constant], "stepper": stored.pop("sampler", {})}
-    stored |= {"field_penalties": {}, "adapts": False}
+    stored |= {"field_penalties": {}, "adapts": False, "catalogue": None}
     # Of what the data meant, format 1 has only what the link shows.
     rate = 1.0 if regression else float(f"{math.exp(offset):.12g}")
     stored["provenance"] = {

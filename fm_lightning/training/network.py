@@ -20,9 +20,10 @@ from fm_lightning.features.encoder import Encoder
 from fm_lightning.memory import memory_limit, table_bytes
 from fm_lightning.nn.table import EmbeddingTable, Lookup
 from fm_lightning.nn.tasks import TASKS, Binary, Task
+from fm_lightning.ranking.catalogue import Catalogue
 from fm_lightning.training import checkpoint as stored
 
-MOST_RANK = 512
+USUAL_RANK, MOST_RANK = 16, 512
 ON_THE_CPU = " Or set `trainer.accelerator` cpu."
 
 
@@ -35,6 +36,8 @@ class Network(LightningModule, ABC):
 
     interaction: ClassVar[Literal["fm", "pairs", "other"]] = "other"
     """What `interact` is: the plain FM's, pairs of fields with `pair_strengths`, or more."""
+    ranks: ClassVar[bool] = False
+    """Whether it can learn from events with no label, if its interaction is the plain FM's."""
     trains_on_validation = False
     """Whether the validation rows train too, and nothing is validated."""
     penalty_share = 1.0
@@ -46,16 +49,17 @@ class Network(LightningModule, ABC):
         if "interact" in vars(cls) and "interaction" not in vars(cls):
             cls.interaction = "other"
 
-    def __init__(self, rank: int, backend: BackendName) -> None:
+    def __init__(self, rank: int | None, backend: BackendName) -> None:
         super().__init__()
-        require_whole(rank, "model.rank", 0, MOST_RANK)
+        if rank is not None:
+            require_whole(rank, "model.rank", 0, MOST_RANK)
         require(
             backend in (names := get_args(BackendName)),
             "model.backend",
             backend,
             " or ".join(names),
         )
-        self.rank, self.backend_name = int(rank), backend
+        self._rank, self.backend_name = rank, backend
         self.encoder, self.provenance, self.cursor = Encoder({}), Provenance(), Cursor(seed=0)
         self.task: Task = Binary()
         self.chosen: dict[str, float] = {}
@@ -64,6 +68,8 @@ class Network(LightningModule, ABC):
         """Those of them that the user has given."""
         self.field_penalties: dict[str, list[float]] = {}
         """For l2_linear and l2_factors, unless given: one for each level of each field."""
+        self.catalogue: Catalogue | None = None
+        """If it ranks: its users and items."""
         self.adapts = True
         """Whether its chosen settings follow the held-out rows. Those of format 1 do not."""
         self.optimizer_state: dict[int, dict[str, Tensor]] = {}
@@ -103,6 +109,10 @@ class Network(LightningModule, ABC):
         return self.chosen | self.given
 
     @property
+    def rank(self) -> int:
+        return int(self.chosen.get("rank", USUAL_RANK) if self._rank is None else self._rank)
+
+    @property
     def members(self) -> int:
         return int(self.settings.get("members", 1))
 
@@ -127,7 +137,7 @@ class Network(LightningModule, ABC):
             raise InputError(f"{type(self).__name__} needs a rank over 0 and a field with vectors.")
         refuse_if_too_large(encoder.size * self.members, self.rank, self.backend)
         self.encoder, shape = encoder, (encoder.sizes, self.rank, encoder.linear_only)
-        self.table = self.backend.table(*shape, not plain, self.members)
+        self.table = self.backend.table(*shape, not plain or bool(self.catalogue), self.members)
         self.build_layers(paired)
 
     def outline(self, encoder: Encoder, chosen: dict[str, float]) -> Self:
@@ -161,6 +171,7 @@ class Network(LightningModule, ABC):
             "chosen": self.chosen,
             "field_penalties": self.field_penalties,
             "adapts": self.adapts,
+            "catalogue": self.catalogue and self.catalogue.state,
             "provenance": self.provenance.state(),
             "cursor": [self.cursor.seed, self.cursor.epoch, self.cursor.row],
         }
@@ -176,6 +187,7 @@ class Network(LightningModule, ABC):
             self.task = TASKS[ours["task"][0]](*map(float, ours["task"][1:]))
             self.chosen, self.provenance = chosen, Provenance.of(ours["provenance"])
             self.field_penalties = dict(ours["field_penalties"])
+            self.catalogue = ours["catalogue"] and Catalogue.of(ours["catalogue"])
             self.adapts = bool(ours["adapts"])
             self.cursor.seed, self.cursor.epoch, self.cursor.row = map(int, ours["cursor"])
             self.optimizer_state = checkpoint.get("optimizer_states", [{"state": {}}])[0]["state"]

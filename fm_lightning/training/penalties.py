@@ -17,8 +17,10 @@ from fm_lightning.nn.sensitivity import Sensitivities
 
 OWN, ALIKE, COMMON = 0.8, 0.3, 0.5
 """The prior's deviations for the parts of d: a level's own, its name's, and that of all."""
-RETURN = 0.1
-"""The share of its distance from its like by which a level returns, unless the rows object."""
+PRICES, NEAR = (0.2, 2.5), 0.3
+"""What a level pays, in the summed loss, for each unit by which its logarithm differs from that
+of its like. Within about NEAR, it pays less. Among many useless fields some look useful by chance,
+and without a price those would be freed, and flatter the validation metrics."""
 LONGEST = 1.0
 
 
@@ -44,7 +46,12 @@ def level_terms(
 
 
 def stepped(
-    penalties: Tensor, names: Sequence[str], terms: Tensor, slopes: Tensor, curvatures: Tensor
+    penalties: Tensor,
+    names: Sequence[str],
+    terms: Tensor,
+    slopes: Tensor,
+    curvatures: Tensor,
+    gain: float,
 ) -> Tensor:
     """The next penalties: (levels, parts).
 
@@ -52,16 +59,21 @@ def stepped(
         names: The levels' names. Levels of one name, such as all trends, tend to move together.
         terms: (rows, levels, parts), from `level_terms`.
         slopes: The first derivative of each row's loss, and `curvatures` the second.
+        gain: By how much the summed loss beats a constant's. Beside much, chance matters little.
     """
     alike = torch.nn.functional.one_hot(torch.from_numpy(np.unique(names, return_inverse=True)[1]))
     alike, logs = alike.double(), penalties.log()
-    expected = RETURN * (logs - alike / alike.sum(0) @ (alike.T @ logs))
+    apart = logs - alike / alike.sum(0) @ (alike.T @ logs)
+    price = np.clip(PRICES[1] * penalties.numel() / max(gain, 1), *PRICES)
+    spring = float(price) / (apart.abs() + NEAR)
+    own = (spring + OWN**-2).rsqrt()
+    expected = apart * spring * own.square()
     shared = torch.cat([ALIKE * alike, torch.full((len(names), 1), COMMON)], 1)
 
     terms, slopes, curvatures = terms.double(), slopes.double(), curvatures.double()
     terms = terms - torch.tensordot(curvatures / curvatures.sum(), terms, 1)  # The bias follows.
     slopes = slopes + curvatures * torch.tensordot(terms, expected, 2)
-    design = torch.cat([OWN * terms, (terms.mT @ shared).mT], 1).flatten(1)
+    design = torch.cat([own * terms, (terms.mT @ shared).mT], 1).flatten(1)
 
     def curved(step: np.ndarray) -> np.ndarray:
         return step + ((design @ torch.from_numpy(step) * curvatures) @ design).numpy()
@@ -69,5 +81,5 @@ def stepped(
     hessian = LinearOperator((design.shape[1],) * 2, curved, dtype=float)
     solution, _ = cg(hessian, (-slopes @ design).numpy(), maxiter=200)
     parts = torch.from_numpy(solution).view(-1, logs.shape[1])
-    step = expected + OWN * parts[: len(names)] + shared @ parts[len(names) :]
+    step = expected + own * parts[: len(names)] + shared @ parts[len(names) :]
     return (logs - step.nan_to_num().clamp(-LONGEST, LONGEST)).exp()

@@ -40,10 +40,13 @@ def make_design(start: Start, history: dict[str, str], with_validation: bool) ->
 
 
 def prior_runs(encoder: Encoder) -> list[int]:
-    """The levels' sizes. A blank joins its number's ranges, whose mean it is if no row has one."""
+    """The levels' sizes. A blank joins its number's ranges, whose mean it is if no row has one.
+
+    A trend joins its knots, since one weight alone cannot show that its variance is small.
+    """
     runs: list[int] = []
     for (_, name), size in zip(encoder.levels, encoder.level_sizes, strict=True):
-        runs.append(size + (runs.pop() if name == "ranges" else 0))
+        runs.append(size + (runs.pop() if name in ("ranges", "trend") else 0))
     return runs
 
 

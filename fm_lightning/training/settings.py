@@ -43,12 +43,19 @@ def usual_settings(
         "members": 1 if one else members,
         "learning_rate": 0.1 if large else 0.2,
         "l2_linear": rounded(0.3 * fields**0.75 / rows),
-        "l2_factors": rounded((2 if large else 0.1) * fields**1.25 / rows),
+        "l2_factors": rounded((2 if large else 0.15) * fields**1.25 / rows),
     }
     if dense_rate is None:
         return settings
     rate = min(dense_rate * clicks / 500, dense_rate if large else 6e-3)
     return settings | {"dense_learning_rate": rounded(rate), "dropout": 0.0 if large else 0.2}
+
+
+def ranking_settings(data: DataModule) -> dict[str, float]:
+    """They did best on the validation events of two MovieLens sets, with and without times."""
+    events = data.sizes[TRAIN]
+    penalties = {"l2_linear": rounded(0.1 / events), "l2_factors": rounded(4 / events)}
+    return {"rank": 64, "learning_rate": 0.05} | penalties
 
 
 def first_penalties(

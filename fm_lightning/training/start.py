@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
+import torch
 
 from fm_lightning.backends import choose_backend
+from fm_lightning.batch import Rows
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.folds import Folds
 from fm_lightning.data.module import DataModule
@@ -14,15 +16,20 @@ from fm_lightning.data.provenance import Provenance
 from fm_lightning.data.splits import TEST, TRAIN, VAL
 from fm_lightning.errors import InputError, require
 from fm_lightning.features.encoder import Encoder
-from fm_lightning.nn.tasks import TASKS, Task
+from fm_lightning.nn.tasks import TASKS, Ranking, Task
+from fm_lightning.ranking import fields as ranking_fields
+from fm_lightning.ranking.held_out import HeldOut
+from fm_lightning.ranking.log import EventLog
 from fm_lightning.training.network import Network, refuse_if_too_large
+
+Kind = Literal["fresh", "resumed", "warm"]
 
 
 @dataclass(frozen=True)
 class Start:
     """All that is settled before the first step. The final weights' fit is fresh or warm too."""
 
-    kind: Literal["fresh", "resumed", "warm"]
+    kind: Kind
     data: DataModule
     encoder: Encoder
     encoded: Encoded
@@ -31,11 +38,15 @@ class Start:
     chosen: dict[str, float]
     folds: Folds | None
     cross_validates: bool
+    log: EventLog | None = None
 
     @classmethod
     def resolve(cls, model: Network, data: DataModule, resumed: bool) -> Self:
         """Read and check the data. The model is not changed."""
         model.meet(data)
+        kind: Kind = "resumed" if resumed else "warm" if model.trained else "fresh"
+        if data.task == "ranking":
+            return cls._for_ranking(model, data, kind)
         if model.trained:
             data.adopt_fields(model.encoder)
             encoder = model.encoder if resumed else data.extended(model.encoder)
@@ -44,7 +55,10 @@ class Start:
         least = encoder.size * model.members, model.rank, choose_backend("torch")
         refuse_if_too_large(*least)
         if not (encoded := data.encoded(encoder)).spread > 0:
-            raise InputError(f"The training rows of {data.title} all have one label, or no weight.")
+            problem = f"The training rows of {data.title} all have one label, or no weight."
+            raise InputError(
+                f"{problem} If each row is an event, such as a purchase, use Interactions."
+            )
         chosen = model.choose_settings(data, encoder)
         members, rows = int((chosen | model.given).get("members", 1)), data.sizes[TRAIN]
         require(members <= rows, "model.members", members, f"at most the {rows} training rows")
@@ -57,13 +71,36 @@ class Start:
             for split in (TEST,) if with_validation else (TEST, VAL):
                 data.refuse_evaluating(split)
         task = _fitted_task(data, encoded, model.task if model.trained else None, with_validation)
-        kind: Literal["fresh", "warm"] = "warm" if model.trained else "fresh"
         settled = encoder, encoded, task, provenance, chosen, data.folds(encoder, members, crosses)
-        return cls("resumed" if resumed else kind, data, *settled, crosses)
+        return cls(kind, data, *settled, crosses)
+
+    @classmethod
+    def _for_ranking(cls, model: Network, data: DataModule, kind: Kind) -> Self:
+        if not (model.ranks and model.interaction == "fm"):
+            raise InputError(
+                f"{type(model).__name__} cannot learn from events with no label. Use FM."
+            )
+        require(model.members == 1, "model.members", model.members, "1 for ranking")
+        encoder, old = model.encoder, model.catalogue
+        if old:
+            ranking_fields.refuse_other_fields(data, encoder)
+        fields, roles = (encoder.as_given, old.roles) if old else ranking_fields.choose_fields(data)
+        if kind != "resumed":
+            encoder = ranking_fields.fit_encoder(data, fields, roles, extend=kind == "warm")
+        log = EventLog(data, encoder, roles, old)
+        provenance = log.provenance()
+        if kind == "resumed":
+            model.provenance.refuse_resuming(provenance)
+        for split in (VAL, TEST) if data.holds_out else ():
+            HeldOut(log, split)  # It raises if there is nothing to measure.
+        splits = [Rows(torch.zeros(count, 0), None) for count in data.sizes]
+        encoded = Encoded(splits, log.frequencies(), 0.0, 0.0, provenance.rows)
+        chosen = model.choose_settings(data, encoder)
+        return cls(kind, data, encoder, encoded, Ranking(), provenance, chosen, None, False, log)
 
     def build_weights(self, model: Network) -> None:
         """Give the model new weights or, in a warm start, its own with rows for the new values."""
-        model.chosen = self.chosen
+        model.chosen, model.catalogue = self.chosen, self.log.ranker.catalogue if self.log else None
         if self.kind != "warm":
             return model.build(self.encoder)
         old, weights = model.table, model.state_dict()

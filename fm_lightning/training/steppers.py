@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fm_lightning.batch import Batch
 from fm_lightning.bayes.sampler import Sampler
+from fm_lightning.nn.ranking import RankingBatch, sampled_softmax
 from fm_lightning.nn.table import EmbeddingTable, Lookup
 from fm_lightning.nn.tasks import Task
 
@@ -32,7 +33,7 @@ class Stepper(ABC):
     """Whether it has nothing more to do, however many epochs are left."""
 
     @abstractmethod
-    def step(self, batch: Batch) -> Step: ...
+    def step(self, batch: Any) -> Step: ...
 
     def update_table(self) -> None:  # noqa: B027
         """Write what has been learned to the table, if the steps themselves do not."""
@@ -56,6 +57,21 @@ class AutogradStepper(Stepper):
         loss = (self.task.loss(raw, batch) + lookup.penalty) * batch.fullness
         penalties = lookup.penalty.detach()[None] * batch.fullness
         return Step(raw.detach(), batch.labels, batch.weights, penalties, loss, batch.fullness)
+
+
+@dataclass
+class RankingStepper(Stepper):
+    """One lookup gives the queries, their items and the negatives. Negatives pay no penalty."""
+
+    table: EmbeddingTable
+
+    def step(self, batch: RankingBatch) -> Step:
+        linear, pairs, fields, penalties = self.table.sum_rows(batch.rows)
+        losses, weights = sampled_softmax(linear + pairs, fields.sum(1), batch), batch.weights
+        shares = weights * (batch.fullness / len(weights))  # The weights have a mean of 1.
+        penalty = (penalties[: 2 * len(weights)].view(2, -1) * shares).sum()
+        loss = (losses * shares).sum() + penalty
+        return Step(losses.detach(), weights, weights, penalty.detach()[None], loss, batch.fullness)
 
 
 @dataclass

@@ -34,8 +34,14 @@ def fm(movielens_root):
 
 
 @pytest.mark.draws
-@pytest.mark.parametrize("config", sorted(CONFIGS.glob("*.yaml")), ids=lambda path: path.stem)
-def test_every_config_fits_and_fills_its_run_folder(cli, config, movielens_root, click_log):
+@pytest.mark.parametrize(
+    "config",
+    sorted(set(CONFIGS.glob("*.yaml")) - {CONFIGS / "fm_ranking.yaml"}),
+    ids=lambda path: path.stem,
+)
+def test_every_config_of_labels_fits_and_fills_its_run_folder(
+    cli, config, movielens_root, click_log
+):
     data = (
         ["--data.path", click_log] if "criteo" in config.stem else ["--data.root", movielens_root]
     )

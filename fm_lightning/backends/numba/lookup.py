@@ -90,6 +90,8 @@ def _sum_fields(
                         vector = load(factors, index * chunks + chunk, zero)
                         norms += vector * vector * on_vector
                         summed = summed + vector * x if run else vector * x
-                        if len(fields):
+                        if len(fields) and not run:
                             store(fields, field_of(cells, row, run, at) * chunks + chunk, summed)
+                if len(fields) and run:
+                    store(fields, field_of(cells, row, run, 0) * chunks + chunk, summed)
         sums[2, row] = norm + total(norms)

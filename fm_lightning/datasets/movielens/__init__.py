@@ -1,16 +1,18 @@
 """MovieLens (Harper and Konstan 2015), from GroupLens."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
 from fm_lightning.data.dataset import TaskName
+from fm_lightning.data.events import EventColumns
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.splits import TEST, SplitMethod
 from fm_lightning.datasets.movielens.layouts import VARIANTS
-from fm_lightning.datasets.movielens.reading import read_ratings
+from fm_lightning.datasets.movielens.reading import read_ratings, read_sides
 from fm_lightning.datasets.movielens.sources import provide
 from fm_lightning.errors import InputError, require
 from fm_lightning.features.categories import Categorical
@@ -31,7 +33,8 @@ class MovieLens(DataModule):
         context: Whether to add the film's genres and year, the rating's day and, in 100k and
             1m, the user's age, gender and occupation.
         threshold: A rating of this or more is positive. By default 3, or a checkpoint's.
-        task: `regression` predicts the rating itself.
+        task: `regression` predicts the rating itself. `ranking` takes each rating as an event,
+            and holds out each user's latest.
         fold: From 1 to 5, for 100k: test on GroupLens's u1.test, and so on.
         batch_size: Rows in a training step. By default from 32 to 1,024, to suit the rows.
         split: Which rows are held out: `random` ones, the latest by `time`, whole users
@@ -58,9 +61,13 @@ class MovieLens(DataModule):
     ) -> None:
         super().__init__(batch_size, split, {"time": "timestamp", "group": "user"}.get(split))
         require(variant in VARIANTS, "data.variant", variant, f"one of {', '.join(VARIANTS)}")
-        require(task in get_args(TaskName), "data.task", task, "binary or regression")
+        require(task in get_args(TaskName), "data.task", task, "binary, regression or ranking")
         folds = (None, *range(1, 6)) if variant == "100k" else (None,)
         require(fold in folds, "data.fold", fold, "from 1 to 5, and is only for 100k")
+        if task == "ranking" and (fold or split != "random"):
+            raise InputError(
+                "Ranking has a split of its own: leave out `data.split` and `data.fold`."
+            )
         self.task, self.fold, self.smooth = task, fold, smooth
         self.folder = Path(root).expanduser() / f"ml-{variant}"
         self.variant, self.context = variant, context
@@ -87,6 +94,12 @@ class MovieLens(DataModule):
         """GroupLens's folds are the fifths of the ratings file."""
         fifth = sum(map(len, self.chunks)) // 5
         return {TEST: slice((self.fold - 1) * fifth, self.fold * fifth)} if self.fold else {}
+
+    @cached_property
+    def event_columns(self) -> EventColumns:
+        sides = read_sides(VARIANTS[self.variant], self.folder) if self.context else {}
+        films = sides["movie"].select(["movie", "genres", "year"], self.title) if sides else None
+        return EventColumns("user", "movie", "timestamp", [], sides.get("user"), films, {})
 
     def target_settings(self) -> float:
         return self.threshold

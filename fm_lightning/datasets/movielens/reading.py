@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,40 +11,36 @@ import pyarrow.compute as pc
 
 from fm_lightning.data.delimited import Layout, find_header, read_delimited, refuse_cut_off
 from fm_lightning.data.reading import join
+from fm_lightning.data.side_tables import find, own_ids
 from fm_lightning.datasets.movielens.layouts import GENRES, File, Variant
 from fm_lightning.errors import InputError
 from fm_lightning.features.parsing import as_ids, as_numbers
-from fm_lightning.features.records import Records, plain
+from fm_lightning.features.records import LINE, SOURCE, Records, plain
 
 HEADERS = {"user": "userId", "movie": "movieId"}
 
 
-class Side(NamedTuple):
-    """The films or the users."""
-
-    key: str
-    ids: pa.Array
-    columns: dict[str, pa.Array]
-    path: Path
-
-
 def read_ratings(variant: Variant, folder: Path, context: bool) -> Iterator[Records]:
-    sides = []
-    if context:
-        movies = _read_whole(folder, variant.movies)
-        ids = _text(movies, "movie")
-        sides.append(Side("movie", ids, _describe(movies), folder / variant.movies.name))
-    if context and variant.users:
-        users = _read_whole(folder, variant.users)
-        as_numbers(users["age"])  # While an error can still name this file's line.
-        columns = {name: _text(users, name) for name in ("age", "gender", "occupation")}
-        sides.append(Side("user", _text(users, "user"), columns, folder / variant.users.name))
+    sides = read_sides(variant, folder) if context else {}
     for ratings in refuse_cut_off(folder / variant.ratings.name, _read(folder, variant.ratings)):
         for name in ("user", "movie", "timestamp"):
             column = ratings[name]
             if (missing := np.isnan(as_numbers(column))).any():
                 column.refuse(missing, "where a number is needed.")
-        yield reduce(_add, sides, ratings)
+        yield reduce(_add, sides.items(), ratings)
+
+
+def read_sides(variant: Variant, folder: Path) -> dict[str, Records]:
+    """The films and any users, by the names of their ids."""
+    movies = _read_whole(folder, variant.movies)
+    columns = {"movie": _text(movies, "movie"), **_describe(movies)}
+    places = {name: movies.table[name] for name in (SOURCE, LINE)}
+    sides = {"movie": replace(movies, table=pa.table(columns | places))}
+    if variant.users:
+        users = _read_whole(folder, variant.users)
+        as_numbers(users["age"])  # While an error can still name this file's line.
+        sides["user"] = users.select(["user", "age", "gender", "occupation"], folder)
+    return sides
 
 
 def _read(folder: Path, file: File) -> Iterator[Records]:
@@ -84,13 +79,14 @@ def _describe(movies: Records) -> dict[str, pa.Array]:
     return {"title": title, "genres": genres, "year": year}
 
 
-def _add(ratings: Records, side: Side) -> Records:
-    ids = ratings[side.key]
-    found = pc.index_in(as_ids(ids.values), side.ids)
-    if found.null_count:
-        missing = found.is_null().to_numpy(zero_copy_only=False)
-        ids.refuse(missing, f"which is not in {side.path}. Is that file cut off?")
-    table, rows = ratings.table, found.take(ids.codes)
-    for name, cells in side.columns.items():
-        table = table.add_column(table.num_columns - 2, name, cells.take(rows))
+def _add(ratings: Records, side: tuple[str, Records]) -> Records:
+    (key, others), table = side, ratings.table
+    found = find(as_ids((ids := ratings[key]).values), own_ids(others, key))
+    if (found < 0).any():
+        path = others.place(0).rpartition(",")[0]
+        ids.refuse(found < 0, f"which is not in {path}. Is that file cut off?")
+    for name in others.names[1:]:
+        table = table.add_column(
+            table.num_columns - 2, name, _text(others, name).take(found[ids.codes])
+        )
     return replace(ratings, table=table)

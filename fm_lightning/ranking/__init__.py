@@ -1,0 +1,1 @@
+"""Learning to rank a catalogue from events that have no label."""
