@@ -22,10 +22,10 @@ def fit(cli, *options):
     ("config", "auroc", "bce"),
     [
         ("fm", 0.802, 0.369),
-        ("fm_context", 0.806, 0.366),
-        ("deepfm_context", 0.810, 0.362),
+        ("fm_context", 0.816, 0.358),
+        ("deepfm_context", 0.820, 0.356),
         ("bayesian_fm_context", 0.835, 0.345),
-        ("deepfm_criteo", 0.754, 0.450),
+        ("deepfm_criteo", 0.761, 0.445),
     ],
 )
 def test_accuracy(cli, real_data, config, auroc, bce):
@@ -34,6 +34,12 @@ def test_accuracy(cli, real_data, config, auroc, bce):
     figures = fit(cli, "--config", CONFIGS / f"{config}.yaml", *data)
     assert figures["test/auroc"] >= auroc
     assert figures["test/bce"] <= bce
+
+
+def test_the_top_ten(cli, real_data):
+    figures = fit(cli, "--config", CONFIGS / "fm_ranking.yaml", "--data.root", real_data)
+    assert figures["test/ndcg@10"] >= 0.255
+    assert figures["test/popularity/ndcg@10"] == pytest.approx(0.122, abs=0.001)
 
 
 def test_the_classic_set_up_learns_the_tutorials_sample(cli, real_data):
@@ -58,7 +64,7 @@ def test_the_other_layouts_are_read(real_data, variant, folder, rows, first):
 def test_adult_needs_only_its_label(cli, real_data):
     data = ["--data", "Table", "--data.path", real_data / "tables/adult.csv"]
     figures = fit(cli, "--model", "FM", *data, "--data.label", "income", "--data.positive", ">50K")
-    assert figures["test/auroc"] >= 0.921
+    assert figures["test/auroc"] >= 0.925
 
 
 def test_avazu_trains_with_its_codes_as_categories_and_without_its_id(cli, real_data):

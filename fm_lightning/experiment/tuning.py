@@ -69,7 +69,9 @@ def tune(
             watcher.pruned = True
         if not (watcher.pruned or watcher.validations):
             raise InputError("A trial ended before any validation. See the Trainer's options.")
-        settings = {k: v for k, v in tried.hparams_initial.items() if k in tuned}
+        settings = {
+            k: v for k, v in (tried.hparams_initial | {"rank": tried.rank}).items() if k in tuned
+        }
         for name, value in {"number": done + 1, "settings": settings, "drawn": drawn}.items():
             trial.set_user_attr(name, value)
         study.tell(trial, *(None, TrialState.PRUNED) if watcher.pruned else (watcher.lowest,))

@@ -23,6 +23,8 @@ SLOWING = 0.6
 CROWDING = 0.1, 0.3
 """A row's features step at once, so each feels this share of the curvature of all: for its
 weight, and for its vector."""
+LEAST_CURVATURE = 0.02
+"""Where clicks are rarer than this, a step that suits the non-clicks overshoots at each click."""
 BIAS_STEP = 0.2
 """As a share of Newton's step."""
 SAMPLE_CELLS, SAMPLE_ROWS = 600_000, (2000, 20_000)
@@ -70,7 +72,7 @@ class Adapter:
         met = self.frequencies.clamp(min=1 / size)
         for part, name in enumerate(PENALTIES):
             if name in model.field_penalties:
-                crowding = CROWDING[part] * self.cells * self.curvature
+                crowding = CROWDING[part] * self.cells * max(self.curvature, LEAST_CURVATURE)
                 curvatures = met * (2 * table.charges[:, part].cpu() + crowding) / model.members
                 squares, rate = self.optimizer.adagrad()[0], model.settings["learning_rate"]
                 table.limit_steps(part, squares, rate, curvatures)

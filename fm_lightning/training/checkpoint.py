@@ -67,7 +67,10 @@ def refuse_misfit(checkpoint: dict[str, Any], model: LightningModule) -> None:
     stored = {key: each.shape for key, each in checkpoint["state_dict"].items()}
     if stored != {key: each.shape for key, each in model.state_dict().items()}:
         settings = checkpoint["hyper_parameters"].items()
-        differing = ", ".join(f"{k} {v}" for k, v in settings if model.hparams.get(k) != v)
+        chosen = checkpoint[KEY]["chosen"] | {"rank": stored["table.factors"][1]}
+        differing = ", ".join(
+            f"{k} {chosen.get(k, v)}" for k, v in settings if model.hparams.get(k) != v
+        )
         whose = f"they are those of one with {differing or 'other fields'}"
         raise InputError(f"The checkpoint's weights do not fit this {name}: {whose}.")
     shapes = [each.shape for each in model.parameters()]

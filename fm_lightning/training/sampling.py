@@ -18,7 +18,7 @@ from fm_lightning.nn.tasks import Task
 from fm_lightning.training.start import Start
 from fm_lightning.training.steppers import GibbsStepper
 
-FEW_ROWS = 40_000
+FEW_ROWS, HANDFUL = 40_000, 20
 FEW_CLICKS = 100
 """With fewer among the validation rows, `make sweep` shows that trials on them alone fit noise."""
 MARGIN = 2.0
@@ -40,13 +40,10 @@ def make_design(start: Start, history: dict[str, str], with_validation: bool) ->
 
 
 def prior_runs(encoder: Encoder) -> list[int]:
-    """The levels' sizes. A blank joins its number's ranges, whose mean it is if no row has one.
-
-    A trend joins its knots, since one weight alone cannot show that its variance is small.
-    """
+    """The levels' sizes. A blank joins its number's ranges, whose mean it is if no row has one."""
     runs: list[int] = []
     for (_, name), size in zip(encoder.levels, encoder.level_sizes, strict=True):
-        runs.append(size + (runs.pop() if name in ("ranges", "trend") else 0))
+        runs.append(size + (runs.pop() if name == "ranges" else 0))
     return runs
 
 
@@ -65,7 +62,7 @@ def choose_prior(start: Start) -> float:
     """
     encoded, fields = start.encoded, len(start.encoder.fields)
     rows, clicks = encoded.events(TRAIN), encoded.evidence(TRAIN, start.task.logistic)
-    usual = max(1e-3, min(1, (8 / fields) ** 4, (rows / FEW_ROWS) ** 2))
+    usual = max(2e-4, min(1, (8 / fields) ** 4, (rows / FEW_ROWS) ** 2))
     prior = min(usual, (AFFORDABLE * clicks / fields**2) ** 2)
     if len(train := encoded.splits[TRAIN]) < FEW_ROWS and prior < 0.5:
         margin, fold = MARGIN if prior < usual else 0, None
@@ -76,8 +73,8 @@ def choose_prior(start: Start) -> float:
             fold, train = (train.take(order[each].sort().values) for each in (held, ~held))
             margin = MARGIN
         loss = _trial(start, train, fold, tried := prior)
-        # With fewer clicks than fields, a bolder prior can win a trial only by luck.
-        while tried < (0.5 if clicks >= fields else usual):
+        # With fewer clicks than fields, or only a handful, a bolder prior can win a trial only by luck.
+        while tried < (0.5 if clicks >= max(fields, HANDFUL) else usual):
             tried = usual if tried < usual else min(1, 10 * tried)
             if (raised := _trial(start, train, fold, tried)) >= loss:
                 break

@@ -52,7 +52,7 @@ def usual_settings(
 
 
 def ranking_settings(data: DataModule) -> dict[str, float]:
-    """They did best on the validation events of two MovieLens sets, with and without times."""
+    """They did best on the validation events of two real logs, with and without times."""
     events = data.sizes[TRAIN]
     penalties = {"l2_linear": rounded(0.1 / events), "l2_factors": rounded(4 / events)}
     return {"rank": 64, "learning_rate": 0.05} | penalties

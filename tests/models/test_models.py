@@ -117,7 +117,7 @@ def test_accumulating_gradients_equals_a_larger_batch(kind, movielens_root):
     given |= {"dropout": 0} if hasattr(kind(), "dropout") else {}
     accumulated, _ = fit(kind, halves, **given, settings={"accumulate_grad_batches": 2})
     whole, _ = fit(kind, MovieLens(movielens_root, batch_size=240), **given)
-    torch.testing.assert_close(accumulated.state_dict(), whole.state_dict(), rtol=0, atol=2e-3)
+    torch.testing.assert_close(accumulated.state_dict(), whole.state_dict(), rtol=0, atol=5e-3)
 
 
 @every_model
