@@ -29,6 +29,7 @@ class DataSet(ABC):
     """The share of its non-clicks that the log kept."""
     clip = True
     """Whether predicted numbers stay within the range of the training labels."""
+    fields_shown = False
     smooth: bool | None = None
     """Whether neighbouring buckets share features. None is: unless the log is large."""
     defaults: ClassVar[dict[str, Any]] = {}

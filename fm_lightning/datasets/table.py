@@ -107,7 +107,6 @@ class Table(DataModule):
         self.test_negative_rate, self.smooth = test_negative_rate, smooth
         self.named = {str(k): from_spec(str(k), spec) for k, spec in (fields or {}).items()}
         self.left_out: list[str] = []
-        self._shown = False
         if ignore is not None:
             names = [ignore] if isinstance(ignore, str | int) else ignore
             self.given["ignore"] = list(map(str, names))
@@ -309,9 +308,6 @@ class Table(DataModule):
         return {k: f for k, f in fields.items() if ignored.isdisjoint(map(plain, [k, *f.columns]))}
 
     def show_fields(self) -> None:
-        if self._shown:
-            return
-        self._shown = True
         labels = self._labels(self.sample)
         high = labels > np.median(labels) if self.task == "regression" else labels
         field_report.warn_of_leaks(self.encoder, self.sample, high)

@@ -44,7 +44,7 @@ def tune(
     options = options | {"callbacks": None, "logger": None, "enable_progress_bar": False}
     checksum = (start := model.prepare(data)).encoded.checksum
     report.say(report.describe(data))
-    data.show_fields()
+    start.show_fields()
     problem = type(model).__name__, given, space, checksum, data.sizes, data.batch_size
     study = _open_study(folder / "tune.log", digest(*problem, options, patience))
     options, asked = with_device(options, model, start), options

@@ -155,7 +155,7 @@ class Model(Network):
         assert self.start is not None
         start, self.start = self.start, None
         if start.kind == "fresh" and start.data.holds_out and self.trainer.is_global_zero:
-            self.print(start.log.describe()) if start.log else start.data.show_fields()
+            start.show_fields()
         self.task, self.provenance = start.task, start.provenance
         self.metric_logger = MetricLogger(self.task).to(self.device)
         self.train()

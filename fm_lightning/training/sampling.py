@@ -73,7 +73,7 @@ def choose_prior(start: Start) -> float:
             fold, train = (train.take(order[each].sort().values) for each in (held, ~held))
             margin = MARGIN
         loss = _trial(start, train, fold, tried := prior)
-        # With fewer clicks than fields, or only a handful, a bolder prior can win a trial only by luck.
+        # With fewer clicks than fields, or only a handful, a bolder prior wins only by luck.
         while tried < (0.5 if clicks >= max(fields, HANDFUL) else usual):
             tried = usual if tried < usual else min(1, 10 * tried)
             if (raised := _trial(start, train, fold, tried)) >= loss:

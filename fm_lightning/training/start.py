@@ -98,6 +98,16 @@ class Start:
         chosen = model.choose_settings(data, encoder)
         return cls(kind, data, encoder, encoded, Ranking(), provenance, chosen, None, False, log)
 
+    def show_fields(self) -> None:
+        """Once for each data set, however many fits it has."""
+        if self.data.fields_shown:
+            return
+        self.data.fields_shown = True
+        if self.log:
+            print(self.log.describe())
+        else:
+            self.data.show_fields()
+
     def build_weights(self, model: Network) -> None:
         """Give the model new weights or, in a warm start, its own with rows for the new values."""
         model.chosen, model.catalogue = self.chosen, self.log.ranker.catalogue if self.log else None
