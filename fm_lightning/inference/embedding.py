@@ -16,10 +16,10 @@ from fm_lightning.features.inferring import names_an_id
 from fm_lightning.features.records import ParseOptions, Records
 from fm_lightning.inference.scoring import as_shown, present, read_chunks, read_whole
 from fm_lightning.models.base import Model
-from fm_lightning.nn.ranking import side_sums
 from fm_lightning.ranking.catalogue import Ragged
 from fm_lightning.ranking.given import Items, Queries, query_columns
 from fm_lightning.ranking.ranker import Ranker, all_sums, best_unseen, in_turns
+from fm_lightning.ranking.scores import embed_items, embed_queries
 from fm_lightning.ranking.sides import Side
 
 
@@ -38,16 +38,11 @@ class Embedder:
         self.sources = find_sheets(rows, encoder.columns)
         first = self.sources[0]
         self.kept = list(filter(None, first.names))
-        self.names, self.columns, self.of_queries = (
-            [*self.kept, "vector"],
-            present(first, encoder.columns),
-            False,
-        )
+        self.names, self.columns = [*self.kept, "vector"], present(first, encoder.columns)
+        self.of_queries = False
         if self.ranker:
-            of_items, of_queries = (
-                self.ranker.catalogue.items.column_names,
-                query_columns(self.ranker),
-            )
+            of_items = self.ranker.catalogue.items.column_names
+            of_queries = query_columns(self.ranker)
             if len(ids := present(first, [of_queries[0], of_items[0]])) != 1:
                 raise InputError(
                     f"{first.title} must have one of {of_queries[0]!r} and {of_items[0]!r}."
@@ -60,11 +55,6 @@ class Embedder:
     def sums(self, records: Records) -> tuple[Tensor, Tensor]:
         """The rows' own terms, and their Σ x v."""
         encoder, table, has = self.model.encoder, self.model.table, set(records.names)
-        if self.ranker and self.of_queries:
-            queries = Queries(self.ranker, records)
-            parts = (side_sums(table, queries.batch(rows)) for rows in in_turns(len(records), 1))
-            own, vectors = map(torch.cat, zip(*parts, strict=True))
-            return own, vectors
         if self.ranker:
             return all_sums(table, Items.of(self.ranker, records).side)
         names = [name for name, field in encoder.fields.items() if has.intersection(field.columns)]
@@ -73,21 +63,27 @@ class Embedder:
                 raise InputError(f"The field {name!r} needs {' and '.join(columns)} on one side.")
         return all_sums(table, Side.of(encoder, names, records))
 
+    def vectors(self, records: Records) -> Tensor:
+        ranker, table = self.ranker, self.model.table
+        if ranker and self.of_queries:
+            queries, turns = Queries(ranker, records), in_turns(len(records), 1)
+            return torch.cat([embed_queries(ranker, table, *queries.take(rows)) for rows in turns])
+        if ranker:
+            return embed_items(ranker, table, Items.of(ranker, records).side)
+        own, vectors = self.sums(records)
+        one = torch.ones_like(own)
+        # The two sides differ in where they have the 1.
+        has_first = self.model.encoder.columns[0] in self.columns
+        ends = [own + table.bias.item(), one] if has_first else [one, own]
+        return torch.column_stack([vectors, *ends])
+
     def tables(self) -> Iterator[pa.Table]:
         if "vector" in self.kept:
             raise InputError(f"{self.sources[0].title} has a column 'vector' already. Rename it.")
         for records, kept in read_chunks(self.sources, self.columns, self.kept, self.parse_options):
-            own, vectors = self.sums(records)
-            one = torch.ones_like(own)
-            if self.ranker:
-                ends = [one if self.of_queries else own]
-            else:  # The two sides differ in where they have the 1.
-                has_first = self.model.encoder.columns[0] in self.columns
-                ends = [own + self.model.table.bias.item(), one] if has_first else [one, own]
-            flat = torch.column_stack([vectors, *ends]).float().cpu().numpy()
-            yield kept.append_column(
-                "vector", pa.FixedSizeListArray.from_arrays(flat.ravel(), flat.shape[1])
-            )
+            flat = self.vectors(records).float().cpu().numpy()
+            cells = pa.FixedSizeListArray.from_arrays(flat.ravel(), flat.shape[1])
+            yield kept.append_column("vector", cells)
 
 
 class SimilarItems:

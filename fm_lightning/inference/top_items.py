@@ -19,10 +19,10 @@ from fm_lightning.inference.scoring import (
     refuse_missing,
 )
 from fm_lightning.models.base import Model
-from fm_lightning.nn.ranking import side_sums
 from fm_lightning.ranking.catalogue import Ragged
 from fm_lightning.ranking.given import Items, Queries, query_columns
-from fm_lightning.ranking.ranker import Ranker, all_sums, best_unseen, in_turns
+from fm_lightning.ranking.ranker import Ranker, best_unseen, in_turns
+from fm_lightning.ranking.scores import Scorer
 
 
 class TopItems:
@@ -81,9 +81,11 @@ class TopItems:
     def tables(self, counts: np.ndarray) -> Iterator[pa.Table]:
         """The result. It fills `counts` with each field's unknown values and all its values."""
         table, catalogue, items = self.model.table, self.ranker.catalogue, self.items
-        (own, vectors), shown = all_sums(table, items.side), as_shown(items.ids)
+        scorer, shown = Scorer(self.ranker, table, items.side), as_shown(items.ids)
         events = np.append(np.bincount(catalogue.history.items, minlength=len(catalogue.items)), 0)
-        popularity = torch.from_numpy(np.log((events[items.rows] + 0.5) / events.sum())).to(own)
+        popularity = torch.from_numpy(np.log((events[items.rows] + 0.5) / events.sum())).to(
+            scorer.own
+        )
         places = find(catalogue.ids("item"), items.ids)
         counts[:], unknown = 0, items.side.count_unknown(self.model.encoder)
         counts[items.side.fields] = np.sum(unknown, 1).T
@@ -92,8 +94,8 @@ class TopItems:
             counts += queries.counts
             self.strangers += int((~queries.informed).sum())
             seen = self._seen(queries, places, kept)
-            for rows in in_turns(len(records), len(own)):
-                scores = torch.addmm(own, side_sums(table, queries.batch(rows))[1], vectors.T)
+            for rows in in_turns(len(records), len(items.ids)):
+                scores = scorer.scores(*queries.take(rows))
                 scores[~queries.informed[rows]] = popularity
                 best, found = best_unseen(scores, seen.take(rows), self.k)
                 row, rank = (found >= 0).nonzero()

@@ -5,7 +5,6 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from fm_lightning.batch import Batch
 from fm_lightning.data.side_tables import find, ids_of
 from fm_lightning.features.lists import List
 from fm_lightning.features.parsing import as_ids
@@ -50,10 +49,8 @@ class Queries:
             self.informed |= (has & ~unknown).any(1)
         self.counts[ranker.users.fields[0]] = (rows < 0).sum(), len(rows)
 
-    def batch(self, rows: np.ndarray) -> Batch:
-        return self.ranker.queries(
-            [side.take(rows) for side in self.sides], self.history.take(rows)
-        )
+    def take(self, rows: np.ndarray) -> tuple[list[Side], Ragged]:
+        return [side.take(rows) for side in self.sides], self.history.take(rows)
 
 
 def query_columns(ranker: Ranker) -> list[str]:

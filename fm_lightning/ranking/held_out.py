@@ -8,11 +8,12 @@ import torch
 
 from fm_lightning.data.splits import TEST, VAL
 from fm_lightning.errors import InputError
-from fm_lightning.nn.ranking import TOP, Ranked, side_sums
+from fm_lightning.nn.ranking import TOP, Ranked
 from fm_lightning.nn.table import EmbeddingTable
 from fm_lightning.ranking.catalogue import pair_keys
 from fm_lightning.ranking.log import EventLog
-from fm_lightning.ranking.ranker import Popularity, all_sums, best_unseen, in_turns
+from fm_lightning.ranking.ranker import Popularity, best_unseen, in_turns
+from fm_lightning.ranking.scores import Scorer
 
 MOST_SCORES, FEWEST_USERS = {VAL: 10**9, TEST: 5 * 10**9}, 1000
 """Where all users would take more scores than this, a random sample of them is measured."""
@@ -56,11 +57,10 @@ class HeldOut:
     def rank(self, table: EmbeddingTable) -> Iterator[tuple[Ranked, Ranked]]:
         """For some users at a time, the model's best items and the most popular ones."""
         ranker, count = self.ranker, self.ranker.items.rows
-        own, vectors = all_sums(table, ranker.items)
+        scorer = Scorer(ranker, table, ranker.items)
         for turn in in_turns(len(self.users), count):
             history = self.history.take(users := self.users[turn])
-            _, queries = side_sums(table, ranker.queries([ranker.users.take(users)], history))
-            _, best = best_unseen(torch.addmm(own, queries, vectors.T), history, TOP)
+            _, best = best_unseen(scorer.scores([ranker.users.take(users)], history), history, TOP)
             popular = self.popularity.best_unseen(history, TOP)
             yield self._judged(users, best), self._judged(users, popular)
 

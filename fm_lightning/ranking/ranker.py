@@ -13,7 +13,7 @@ from fm_lightning.nn.ranking import side_sums
 from fm_lightning.nn.table import EmbeddingTable
 from fm_lightning.ranking.catalogue import Catalogue, Ragged
 from fm_lightning.ranking.fields import RECENT
-from fm_lightning.ranking.recent import Window, latest
+from fm_lightning.ranking.recent import Window
 from fm_lightning.ranking.sides import Side, as_batch
 
 SCORES_AT_A_TIME, QUERIES_AT_A_TIME = 2**23, (32, 1024)
@@ -46,9 +46,6 @@ class Ranker:
 
     def batch(self, *groups: Sequence[Side]) -> Batch:
         return as_batch(len(self.encoder.fields), *groups)
-
-    def queries(self, sides: Sequence[Side], history: Ragged) -> Batch:
-        return self.batch([*sides, self.recent(latest(history, self.catalogue.timed))])
 
 
 def all_sums(table: EmbeddingTable, side: Side) -> tuple[Tensor, Tensor]:

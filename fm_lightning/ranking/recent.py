@@ -35,13 +35,12 @@ class Window(NamedTuple):
         return Lists(indices, values, torch.from_numpy(starts), stops)
 
 
-def latest(history: Ragged, timed: bool) -> Window:
-    """For queries whose items all lie in the past."""
+def of_query(history: Ragged, share: float) -> Window:
+    """For queries whose items all lie in the past. The latest have that share of their values."""
     counts = history.lengths.clip(max=MOST)
     ages = np.arange(max(LATEST, counts.max()))
     values = np.outer(MEAN / counts.clip(min=1), np.ones(len(ages)))
-    if timed:
-        values[:, :LATEST] += _by_age(counts)
+    values[:, :LATEST] += share * _by_age(counts)
     places = history.starts[1:, None] - 1 - ages
     return Window(history.items.take(places, mode="clip"), values, counts)
 

@@ -138,6 +138,12 @@ def test_vectors_give_the_scores_and_the_similar_items(run):
     assert top.score.tolist() == pytest.approx(
         (items @ query)[top.item.str[1:].astype(int)], abs=1e-5
     )
+    new = ITEMS[:3].assign(item=["i0", "x", "y"])
+    scores = predictor.recommend(USERS[:1].assign(user="visitor", recent="i5|i6"), new).score
+    (query,) = predictor.embed(USERS[:1].assign(user="visitor", recent="i5|i6")).vector
+    assert sorted(scores) == pytest.approx(
+        sorted(np.stack(predictor.embed(new).vector) @ query), abs=1e-5
+    )
     nearest = (-cosine_similarity(items[:, :-1])[5]).argsort()[1:4]
     assert predictor.similar(ITEMS[5:6], k=3).similar_item.tolist() == ITEMS.item[nearest].tolist()
 
