@@ -13,7 +13,7 @@ from fm_lightning.ranking.recent import Window, before, others
 
 NEGATIVES = 512
 """For each batch. Items are drawn by the root of their number of events."""
-STRANGERS, WITHOUT_CONTEXT, NEW_ITEMS = 0.03, 0.5, 0.2
+STRANGERS, WITHOUT_CONTEXT, NEW_ITEMS = 0.03, 0.5, 0.1
 """Left-out inputs teach the model to do without them. These are the shares of queries
 with no items and with no context, and of batches whose items have only their attributes."""
 

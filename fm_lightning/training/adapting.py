@@ -20,6 +20,8 @@ from fm_lightning.training.start import Start
 RATES = "learning_rate", "dense_learning_rate"
 """Those of the optimizer's two groups."""
 SLOWING = 0.6
+RANKING_DECAY = 0.85
+"""A ranking model's rate falls after every epoch, so that no held-out event moves a weight."""
 CROWDING = 0.1, 0.3
 """A row's features step at once, so each feels this share of the curvature of all: for its
 weight, and for its vector."""
@@ -79,6 +81,8 @@ class Adapter:
 
     def adapt(self) -> None:
         model = self.model
+        if self.start.log and self.start.data.holds_out:
+            return self._slow_down(RANKING_DECAY)
         slows = model.adapts and not model.chosen.keys().isdisjoint(RATES)
         if not (self.start.data.holds_out and (slows or model.field_penalties)):
             return
@@ -89,9 +93,7 @@ class Adapter:
         model.train()
         loss, model.field_penalties = model.trainer.strategy.broadcast((loss, penalties))
         if loss > self.loss:
-            self.slowdown *= SLOWING
-            for group, name in zip(self.optimizer.param_groups, RATES, strict=True):
-                group["lr"] *= SLOWING if name in model.chosen else 1
+            self._slow_down(SLOWING)
         self.loss = loss
         usual = {k: torch.tensor(v).log().mean().exp() for k, v in model.field_penalties.items()}
         model.chosen = model.chosen | {name: rounded(value) for name, value in usual.items()}
@@ -99,6 +101,11 @@ class Adapter:
         if model.field_penalties:  # The wild first steps would slow the bias down for good.
             squares, rate = self.optimizer.adagrad()[0], model.settings["learning_rate"]
             squares[0].fill_((rate * self.curvature / BIAS_STEP) ** 2)
+
+    def _slow_down(self, factor: float) -> None:
+        self.slowdown *= factor
+        for group, name in zip(self.optimizer.param_groups, RATES, strict=True):
+            group["lr"] *= factor if name in self.model.chosen else 1
 
     def _held_out(self, most: float, turn: int = 0) -> Iterator[Batch]:
         """Up to about so many rows, each for one member that does not train on it."""
