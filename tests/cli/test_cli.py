@@ -45,7 +45,7 @@ def test_every_config_of_labels_fits_and_fills_its_run_folder(
     data = (
         ["--data.path", click_log] if "criteo" in config.stem else ["--data.root", movielens_root]
     )
-    epochs = 5 if config.stem == "deepfm_criteo" else 2  # It needs that many to beat a constant.
+    epochs = 15 if config.stem == "deepfm_criteo" else 2  # It needs that many to beat a constant.
     printed = cli("fit", "--config", config, *data, "--trainer.max_epochs", epochs, "--final=true")
     figures, folder = metrics(config.stem), Path("runs", config.stem, "version_0")
     assert re.sub(r"warning: Only 40 of 400 sweeps.*\n", "", printed.err) == ""

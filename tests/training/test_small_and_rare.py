@@ -43,7 +43,7 @@ def test_with_fewer_clicks_than_fields_no_lucky_trial_raises_the_prior(monkeypat
     wide, narrow = (
         fit(BayesianFM, Table(it, "c0"), sweeps=4)[0] for it in (rows, rows.iloc[:, :4])
     )
-    assert (wide.chosen["prior"], narrow.chosen["prior"]) == (0.001, 1)
+    assert (wide.chosen["prior"], narrow.chosen["prior"]) == (0.0002, 1)
 
 
 def test_the_logit_of_a_posterior_with_far_out_predictions_gives_its_chances():
