@@ -99,7 +99,8 @@ def fit_final(
     epochs, cut = 2 * done / 3 + settling, 3
     if goes_on:
         fewer = 1 if best.interaction == "fm" else 2  # Dense layers take in new rows sooner.
-        epochs, settling, cut = max(settling / fewer, 2), max(settling / fewer, 2), 1
+        epochs = settling = max(settling / fewer, 2)
+        cut = 1
     report.say(f"\nTraining the final weights on all {rows:,} rows, for {epochs:.3g} epochs.")
     schedule = Schedule(epochs, settling, cut, 1 + int(epochs * steps / 30))
     with isolate_rng(False), stopping_on_signals(run) as signals, warnings.catch_warnings():

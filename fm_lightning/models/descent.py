@@ -80,16 +80,19 @@ class GradientModel(Model):
         return {name: value for name, value in chosen.items() if name not in self.given}
 
     @property
+    def _may_join_steps(self) -> bool:
+        """Several processes, and ranking, take one step at a time."""
+        return self.trainer.world_size == 1 and self.data.task != "ranking"
+
+    @property
     def _fuses_steps(self) -> bool:
-        alone = self.trainer.world_size == 1 and self.data.task != "ranking"
-        return alone and self.backend.name == "numba" and self.interaction == "fm"
+        return self._may_join_steps and self.backend.name == "numba" and self.interaction == "fm"
 
     @property
     def _replays_steps(self) -> bool:
         """A graph would silently freeze any Python number that someone else's model changes."""
         ours = type(self).__module__.startswith("fm_lightning.")
-        alone = self.trainer.world_size == 1 and self.data.task != "ranking"
-        return ours and alone and self.backend.name == "triton"
+        return ours and self._may_join_steps and self.backend.name == "triton"
 
     @property
     def longest_call(self) -> int:
@@ -147,9 +150,8 @@ class GradientModel(Model):
 
     def _show_settings(self) -> None:
         listed = [f"{k} {v:g}" for k, v in self.chosen.items() if k not in PENALTIES]
-        listed += [f"each field's {' and '.join(self.field_penalties)} as it trains"] * bool(
-            self.field_penalties
-        )
+        if self.field_penalties:
+            listed.append(f"each field's {' and '.join(self.field_penalties)} as it trains")
         if listed and self.data.holds_out:
             self.print(f"\nChosen: {', '.join(listed)}.")
         if self.cross_validates:
