@@ -227,6 +227,15 @@ class Rows:
     def _tensors(self) -> dict[str, Any]:
         return {name: it for name, it in vars(self).items() if torch.is_tensor(it)}
 
+    @property
+    def bytes(self) -> int:
+        """Without those of any lists."""
+        return sum(each.nbytes for each in self._tensors().values())
+
+    def to(self, device: str) -> Self:
+        """Any lists stay where they are."""
+        return replace(self, **{name: it.to(device) for name, it in self._tensors().items()})
+
     def take(self, rows: Tensor | slice) -> Self:
         taken: Any = {name: _take(it, rows) for name, it in self._tensors().items()}
         return replace(self, lists=self.lists and self.lists.take(rows), **taken)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fm_lightning.batch import NARROW, Batch, Cursor, Rows
+from fm_lightning.memory import memory_limit
 from fm_lightning.threads import one_ahead
 
 BLOCK = 2**10
@@ -19,6 +21,8 @@ ROWS_PER_CALL = 2**16
 """The most that a model usually asks for at once, to take many steps in one call."""
 LONG_CALL, LONG_CALL_CELLS = 2**18, 2**23
 """A long log gets calls of up to this size, which outweigh Lightning's work."""
+GPU_SHARE = 0.25
+"""A split stays on a GPU if it takes no more than this share of the free memory."""
 
 
 def steps_in_a_call(
@@ -44,7 +48,8 @@ class Loader:
 
     Args:
         shard: This process's number, and how many share each batch.
-        device: Where they go. For a GPU, a thread makes the next one meanwhile, in pinned memory.
+        device: Where they go. A GPU keeps all the rows if it can. If not, a thread makes the
+            next batch meanwhile, in pinned memory.
         dealt: Each member's rows, as `Rows.deal` takes them. `size` is then for each member.
     """
 
@@ -70,11 +75,26 @@ class Loader:
         # A generator, so that the cursor is read at the first batch: Lightning calls `iter`
         # before the epoch begins.
         batches = self._batches(replace(self.cursor) if self.cursor else None)
-        if self.device != "cpu":
+        if self.device != "cpu" and self._source.indices.is_cpu:
             batches = one_ahead(map(self._pinned, batches))
-        elif self._narrow and self.cursor and self.stride > ROWS_PER_CALL:
+        elif self.device == "cpu" and self._narrow and self.cursor and self.stride > ROWS_PER_CALL:
             batches = one_ahead(batches)  # Steps on so few fields leave a core idle.
         yield from batches
+
+    @cached_property
+    def _source(self) -> Rows:
+        """The rows on the device, unless the host must pack their lists or share them out."""
+        if self.device == "cpu" or self.rows.lists or self.shard[1] > 1:
+            return self.rows
+        fits = self.rows.bytes <= GPU_SHARE * memory_limit(self.device)
+        return self.rows.to(self.device) if fits else self.rows
+
+    def _numbers(self, places: np.ndarray) -> Tensor:
+        """The numbers of the rows at those places of an epoch, on the device that has the rows."""
+        rows = torch.from_numpy(places) if self.dealt is None else self.dealt[places]
+        if self._source.indices.is_cpu:
+            return rows
+        return rows.pin_memory().to(self.device, non_blocking=True)
 
     @property
     def _narrow(self) -> bool:
@@ -86,19 +106,19 @@ class Loader:
 
     def _batches(self, cursor: Cursor | None) -> Iterator[Batch]:
         start, ready = cursor.row if cursor else 0, np.zeros(0, int)
-        windows = self._windows(cursor) if cursor else None
+        rows, windows = self._source, self._windows(cursor) if cursor else None
         while start < self.count:
             size = min(self.stride - start % self.stride, self.count - start)
             while windows and len(ready) < size:
                 ready = np.concatenate([ready, next(windows)]) if len(ready) else next(windows)
             if cursor is None:
-                batch = self.rows.take(slice(start, start + size)).as_batch()
+                batch = rows.take(slice(start, start + size)).as_batch()
             elif self.dealt is not None:
-                batch = self.rows.deal(self.dealt[ready[:size]]).as_batch()
+                batch = rows.deal(self._numbers(ready[:size])).as_batch()
             elif cursor.gathers and not self._narrow:
-                batch = self.rows.lend(torch.from_numpy(ready[:size]))
+                batch = rows.lend(self._numbers(ready[:size]))
             else:
-                batch = self.rows.take(torch.from_numpy(ready[:size])).as_batch()
+                batch = rows.take(self._numbers(ready[:size])).as_batch()
             batch = batch._replace(fullness=size / self.stride)
             yield batch.shard(*self.shard) if self.shard[1] > 1 else batch
             ready, start = ready[size:], start + size

@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any, ClassVar
 
 from fm_lightning.backends import BackendName
+from fm_lightning.backends.deferred import DeferredTable
 from fm_lightning.batch import Batch
 from fm_lightning.data.loader import steps_in_a_call
 from fm_lightning.data.module import DataModule
@@ -146,7 +147,8 @@ class GradientModel(Model):
         if self.cursor.steps_per_call == 1:
             return single
         masks = [each for each in self.modules() if isinstance(each, Masks)]
-        return ReplayStepper(single, optimizer, batch_size, masks)
+        fused = self.interaction == "fm" and isinstance(table, DeferredTable)
+        return ReplayStepper(single, optimizer, batch_size, masks, fused)
 
     def _show_settings(self) -> None:
         listed = [f"{k} {v:g}" for k, v in self.chosen.items() if k not in PENALTIES]

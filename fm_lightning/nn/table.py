@@ -188,7 +188,7 @@ class EmbeddingTable(nn.Module):
     def train_fm(
         self, batch: Batch, task: Task, batch_size: int, squares: Sequence[Tensor], rate: float
     ) -> tuple[Tensor, Tensor]:
-        """Take a plain FM's step on each `batch_size` rows, on the Numba backend.
+        """Take a plain FM's step on each `batch_size` rows, on a backend with kernels.
 
         Return the raw outputs, and each step's penalty times its batch's fullness.
         """

@@ -48,6 +48,8 @@ class ReplayStepper(Stepper):
     optimizer: AdagradAdam
     batch_size: int
     masks: Sequence[Masks] = ()
+    fused: bool = False
+    """Whether the kernels take a plain FM's whole step, with no autograd."""
     captures: bool = True
     recordings: dict[Hashable, Recording] = field(default_factory=dict)
 
@@ -118,6 +120,10 @@ class ReplayStepper(Stepper):
     def _take_steps(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The raw outputs and the steps' penalties."""
         size, device, raws, penalties = self.batch_size, batch.labels.device.type, [], []
+        if self.fused:
+            with self.optimizer.capturable(self.rates):
+                adagrad = self.optimizer.adagrad()
+                return self.single.table.train_fm(batch, self.single.task, size, *adagrad)
         half = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         for start in range(0, len(batch.labels), size):
             some = batch.take(slice(start, start + size))

@@ -118,7 +118,7 @@ def test_the_triton_kernels_compile_for_sm_80_and_sm_90():
         [sys.executable, script], env=os.environ | settings, text=True
     )
     built = [line.split() for line in printed.splitlines()]
-    assert len({(name, capability) for name, capability, size in built if int(size) > 1000}) == 8
+    assert len({(name, capability) for name, capability, size in built if int(size) > 1000}) == 10
 
 
 @pytest.mark.parametrize("kind", [FM, DeepFM])
@@ -254,6 +254,18 @@ def test_scoring_on_a_device_that_is_not_there_is_refused(refusal):
     assert "--device must be cpu" in refusal(
         "predict", *options, "--output=a.csv", "--device=cuda:99"
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize("members", [1, 3])
+def test_rows_that_stay_on_the_gpu_give_the_weights_of_rows_that_are_sent(members, monkeypatch):
+    data, results = Table(clicks()[["user_id", "item", "clicked"]], "clicked", batch_size=64), []
+    for share, kept in ((0.25, True), (0, False)):
+        monkeypatch.setattr("fm_lightning.data.loader.GPU_SHARE", share)
+        model, fitter = fit(FM, data, settings=ON_TRITON, members=members)
+        assert fitter.train_dataloader._source.indices.is_cuda == kept
+        results.append(model.state_dict())
+    assert_same(*results)
 
 
 @needs_gpu

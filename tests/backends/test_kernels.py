@@ -20,7 +20,8 @@ from fm_lightning.batch import Rows
 from fm_lightning.nn.mlp import MLP
 from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.nn.table import EmbeddingTable
-from fm_lightning.nn.tasks import Binary
+from fm_lightning.nn.tasks import Binary, Regression
+from fm_lightning.training.steppers import AutogradStepper
 
 SIZES = [2, 3, 50, 7, 9]
 BATCH, COUNT = 16, 2 * 16 + 1  # The last batch has one row.
@@ -120,6 +121,24 @@ def test_many_fm_steps_in_one_call_match_pytorch(rank, rich, gathers):
     batch = stored.lend(order) if gathers else rows.as_batch()
     outputs = table.train_fm(batch, Binary(), BATCH, *optimizer.adagrad())
     torch.testing.assert_close((outputs, state(table, optimizer)), expected, rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(("task", "rich"), [(Binary(), False), (Regression(0.4, 2.0), True)])
+def test_whole_fm_steps_on_triton_match_pytorch(task, rich, monkeypatch):
+    kind, batch = on_kernels("triton"), (rows := make_rows(rich)).as_batch()
+    monkeypatch.setattr("fm_lightning.backends.triton.table.LOSS_ROWS", BATCH // 2)
+    table, optimizer = make_table(EmbeddingTable, rows, 10, linear_only=int(rich))
+    stepper, steps = AutogradStepper(table, task, lambda lookup: lookup.pairs), []
+    for some in map(batch.take, torch.arange(COUNT).split(BATCH)):
+        steps.append(stepper.step(some._replace(fullness=len(some.labels) / BATCH)))
+        steps[-1].loss.backward()
+        optimizer.step()
+    outputs = torch.cat([it.raw for it in steps]), torch.cat([it.penalties for it in steps])
+    expected = outputs, state(table, optimizer)
+    table, optimizer = make_table(kind, rows, 10, linear_only=int(rich))
+    outputs = table.train_fm(batch.to(table.bias.device), task, BATCH, *optimizer.adagrad())
+    got = outputs, state(table, optimizer)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=2e-5, check_device=False)
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba", "triton"])

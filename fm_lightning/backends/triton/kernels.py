@@ -77,12 +77,52 @@ def _sum_cells(
     return total, tl.sum(weighted), tl.sum(squares), tl.sum(penalty)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def fm_gradients(
+    sums, labels, weights, bias, bias_squares, rates, outputs, penalty, rows, fullness, epsilon,
+    LOGISTIC: tl.constexpr, CELLS: tl.constexpr,
+):  # fmt: skip
+    """One program does autograd's part of a plain FM's step, and steps the bias.
+
+    The first row of `sums` becomes the loss's gradient in each output, and the last each share.
+    """
+    total, start = rows * 1.0, 0
+    if weights is not None:
+        total = 0.0
+        while start < rows:
+            row = start + tl.arange(0, CELLS)
+            total += tl.sum(tl.load(weights + row, row < rows, 0))
+            start += CELLS
+    scale, old, start = fullness / tl.maximum(total, 1e-30), tl.load(bias), 0
+    gradients, penalties = tl.zeros([CELLS], tl.float32), tl.zeros([CELLS], tl.float32)
+    while start < rows:
+        row = start + tl.arange(0, CELLS)
+        live = row < rows
+        raw = old + tl.load(sums + row, live, 0) + tl.load(sums + rows + row, live, 0)
+        weight = live.to(tl.float32) if weights is None else tl.load(weights + row, live, 0)
+        score = tl.sigmoid(raw) if LOGISTIC else raw
+        gradient = scale * weight * (score - tl.load(labels + row, live, 0))
+        gradients += gradient
+        penalties += scale * weight * tl.load(sums + 2 * rows + row, live, 0)
+        tl.store(outputs + row, raw, live)
+        tl.store(sums + row, gradient, live)
+        tl.store(sums + 2 * rows + row, scale * weight, live)
+        start += CELLS
+    step = tl.sum(gradients)
+    squares = tl.load(bias_squares) + step * step
+    tl.debug_barrier()  # Every thread reads the bias before any writes it.
+    tl.store(bias_squares, squares)
+    tl.store(bias, old - tl.load(rates) * step / (tl.sqrt(squares) + epsilon))
+    tl.store(penalty, tl.sum(penalties))
+
+
 @triton.jit
 def claim(indices, owners, cells, CELLS: tl.constexpr):
     """A feature's owner is its first cell in the batch. Its gradients are summed there."""
     cell = tl.program_id(0) * CELLS + tl.arange(0, CELLS)
     index = tl.load(indices + cell, cell < cells, 0)
-    tl.atomic_min(owners + index, cell, cell < cells, sem="relaxed")
+    earlier = cell < tl.load(owners + index, cell < cells, 0)  # It spares most cells the atomic.
+    tl.atomic_min(owners + index, cell, earlier, sem="relaxed")
 
 
 @triton.jit

@@ -11,9 +11,12 @@ from fm_lightning.backends.deferred import DeferredTable, Pending
 from fm_lightning.backends.triton import kernels
 from fm_lightning.batch import Batch
 from fm_lightning.nn.table import EPSILON
+from fm_lightning.nn.tasks import Task
 
 TILE = 1024
 """About how many numbers one program handles at a time."""
+LOSS_ROWS = 4096
+"""As many for the loss, where one program has the whole batch."""
 INTERPRETED = not isinstance(kernels.claim, triton.JITFunction)
 """With TRITON_INTERPRET=1 the kernels run on a CPU, very slowly."""
 
@@ -53,7 +56,6 @@ class TritonTable(DeferredTable):
         owners, *sums = self._buffers_for(cells := len(indices))
         block = max(1, TILE // 2 // self.shape["WIDTH"])
         grid, first = (triton.cdiv(cells, block),), self.linear_only
-        rates = rate if isinstance(rate, Tensor) else self.bias.new_full((), rate)
         kernels.claim[(triton.cdiv(cells, 256),)](indices, owners, cells, 256)
         kernels.sum_gradients[grid](
             indices, values, places, self.factors, owners, *tensors, *sums,
@@ -61,9 +63,29 @@ class TritonTable(DeferredTable):
         )  # fmt: skip
         kernels.adagrad[grid](
             indices, self.linear, self.factors, *squares[1:], self.charges, owners, *sums,
-            rates, cells, sum(self.sizes[:first]), EPSILON, self.pace,
+            self._as_tensor(rate), cells, sum(self.sizes[:first]), EPSILON, self.pace,
             **self.shape, CELLS=block,
         )  # fmt: skip
+
+    def train_fm(
+        self, batch: Batch, task: Task, batch_size: int, squares: Sequence[Tensor], rate: float
+    ) -> tuple[Tensor, Tensor]:
+        starts, targets = range(0, len(batch.labels), batch_size), task.targets(batch.labels)
+        raw, penalties = torch.empty_like(targets), targets.new_empty(len(starts))
+        for step, start in enumerate(starts):
+            some = batch.take(slice(start, start + batch_size))
+            (sums, totals, no_fields), rows = self.run_lookup(some), len(some.labels)
+            kernels.fm_gradients[(1,)](
+                sums, targets[start:], some.weights, self.bias, squares[0], self._as_tensor(rate),
+                raw[start:], penalties[step:], rows, rows / batch_size, EPSILON,
+                task.logistic, LOSS_ROWS, num_warps=16,
+            )  # fmt: skip
+            pending = Pending(some, totals, sums[0], sums[0], no_fields, sums[2])
+            self.run_update(pending, squares, rate)
+        return raw, penalties
+
+    def _as_tensor(self, rate: float | Tensor) -> Tensor:
+        return rate if isinstance(rate, Tensor) else self.bias.new_full((), rate)
 
     def _buffers_for(self, cells: int) -> tuple[Tensor, ...]:
         """Each feature's owner, and each cell's sums. The update leaves them as it found them."""
