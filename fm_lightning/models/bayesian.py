@@ -80,7 +80,7 @@ class BayesianFM(Model):
 
     def make_stepper(self, start: Start, state: dict[str, Any]) -> Stepper:
         if self.prior is None and "prior" not in self.chosen:
-            self.chosen = {"prior": choose_prior(start)}
+            self.chosen = {"prior": choose_prior(start, len(self.history))}
             self.print(f"\nChosen: prior {self.chosen['prior']:g}.")
         if (graded := self.graded and start.encoded.splits[0].grades is not None) != self.graded:
             warn("`model.graded` cannot take effect: these labels were not cut from grades.")

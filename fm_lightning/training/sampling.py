@@ -56,11 +56,11 @@ def _field(encoder: Encoder, name: str, owner: bool = False) -> int:
     return names.index(name)
 
 
-def choose_prior(start: Start) -> float:
+def choose_prior(start: Start, histories: int) -> float:
     """Each pair of fields adds its samples' noise, so many fields, few rows or few clicks hold the
     prior down. Few rows are quick to sample, so there it is raised while a short run gains.
     """
-    encoded, fields = start.encoded, len(start.encoder.fields)
+    encoded, fields = start.encoded, len(start.encoder.fields) + histories
     rows, clicks = encoded.events(TRAIN), encoded.evidence(TRAIN, start.task.logistic)
     usual = max(2e-4, min(1, (8 / fields) ** 4, (rows / FEW_ROWS) ** 2))
     prior = min(usual, (AFFORDABLE * clicks / fields**2) ** 2)
