@@ -9,11 +9,11 @@ from fm_lightning.batch import Cursor, Rows
 from fm_lightning.data.loader import Loader
 from fm_lightning.nn.ranking import RankingBatch
 from fm_lightning.ranking.log import EventLog
-from fm_lightning.ranking.recent import Window, before, others
+from fm_lightning.ranking.recent import MOST, before, others
 
 NEGATIVES = 512
 """For each batch. Items are drawn by the root of their number of events."""
-STRANGERS, WITHOUT_CONTEXT, NEW_ITEMS = 0.03, 0.5, 0.1
+STRANGERS, WITHOUT_CONTEXT, NEW_ITEMS = 0.03, 0.5, 0.04
 """Left-out inputs teach the model to do without them. These are the shares of queries
 with no items and with no context, and of batches whose items have only their attributes."""
 
@@ -69,16 +69,16 @@ class EventLoader:
         if len(side.fields) > 1 and generator.random() < NEW_ITEMS:
             side.lists.indices[side.lists.starts[:, 0]] = ranker.encoder.offsets[side.fields[0]]
         rows = ranker.batch(query, [side])
-        had = torch.from_numpy(self._had(targets, window, negatives))
+        had = torch.from_numpy(self._had(users, targets, negatives))
         weights = torch.from_numpy(log.weights[events])
         return RankingBatch(rows, torch.from_numpy(corrections), had, weights, fullness)
 
-    def _had(self, targets: np.ndarray, window: Window, negatives: np.ndarray) -> np.ndarray:
-        """(events, negatives): whether it is the event's own item, or one of its recent ones."""
+    def _had(self, users: np.ndarray, targets: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+        """(events, negatives): whether its user has had that item, which no list will show them."""
+        distinct, places = np.unique(users, return_inverse=True)
+        theirs = self.log.past.take(distinct, MOST)
         self.slots[negatives] = np.arange(len(negatives))
-        slots = np.where(window.live, self.slots.take(window.items), -1)
-        slots = np.column_stack([slots, self.slots[targets]])
+        had = np.zeros((len(distinct), len(negatives) + 1), bool)
+        had[theirs.rows, self.slots.take(theirs.items)] = had[places, self.slots[targets]] = True
         self.slots[negatives] = -1
-        had = np.zeros((len(targets), len(negatives) + 1), bool)
-        np.put_along_axis(had, slots, True, 1)
-        return had[:, :-1]
+        return had[places, :-1]

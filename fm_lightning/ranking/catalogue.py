@@ -39,11 +39,11 @@ class Ragged(NamedTuple):
     def where(self, kept: np.ndarray) -> "Ragged":
         return Ragged(self.items[kept], np.append(0, kept.cumsum())[self.starts])
 
-    def take(self, rows: np.ndarray) -> "Ragged":
-        """The row -1 has no items."""
-        lengths = (self.starts[rows + 1] - self.starts[rows]) * (rows >= 0)
+    def take(self, rows: np.ndarray, most: int = 2**31) -> "Ragged":
+        """Up to so many of each row's last items. The row -1 has none."""
+        lengths = np.minimum(self.starts[rows + 1] - self.starts[rows], most) * (rows >= 0)
         starts = np.append(0, lengths.cumsum())
-        places = np.arange(starts[-1]) + (self.starts[rows] - starts[:-1]).repeat(lengths)
+        places = np.arange(starts[-1]) + (self.starts[rows + 1] - starts[1:]).repeat(lengths)
         return Ragged(self.items[places], starts)
 
     def pairs(self) -> np.ndarray:

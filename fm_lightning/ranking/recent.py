@@ -10,7 +10,7 @@ from fm_lightning.ranking.catalogue import Ragged
 
 LATEST, DECAY = 20, 0.85
 """So many of the latest items count by themselves, each DECAY times as much as the next."""
-MEAN, MOST = 6.0, 500
+MEAN, MOST = 4.0, 500
 """The value of the mean of a query's items, which is over up to so many."""
 LENGTH = 45
 """A training event has up to so many items: the latest ones, and a sample for the mean."""
@@ -23,10 +23,6 @@ class Window(NamedTuple):
     values: np.ndarray
     counts: np.ndarray
 
-    @property
-    def live(self) -> np.ndarray:
-        return np.arange(self.items.shape[1]) < self.counts[:, None]
-
     def as_lists(self, features: np.ndarray) -> Lists:
         """Given each item's row of the table."""
         starts = np.arange(len(self.items))[:, None] * self.items.shape[1]
@@ -35,12 +31,17 @@ class Window(NamedTuple):
         return Lists(indices, values, torch.from_numpy(starts), stops)
 
 
-def of_query(history: Ragged, share: float) -> Window:
-    """For queries whose items all lie in the past. The latest have that share of their values."""
+def of_query(history: Ragged, timed: bool, share: float) -> Window:
+    """For queries whose items all lie in the past.
+
+    With times, the latest items keep that share of their values, and the mean gets the rest.
+    """
     counts = history.lengths.clip(max=MOST)
     ages = np.arange(max(LATEST, counts.max()))
-    values = np.outer(MEAN / counts.clip(min=1), np.ones(len(ages)))
-    values[:, :LATEST] += share * _by_age(counts)
+    latest = timed * _by_age(counts) * (ages[:LATEST] < counts[:, None])
+    mean = MEAN + (1 - share) * latest.sum(1)
+    values = np.outer(mean / counts.clip(min=1), np.ones(len(ages)))
+    values[:, :LATEST] += share * latest
     places = history.starts[1:, None] - 1 - ages
     return Window(history.items.take(places, mode="clip"), values, counts)
 

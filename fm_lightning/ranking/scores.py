@@ -17,14 +17,14 @@ from fm_lightning.ranking.ranker import Ranker, all_sums
 from fm_lightning.ranking.recent import of_query
 from fm_lightning.ranking.sides import Side
 
-LATEST_FOR_NEW = 0.4
+LATEST_FOR_NEW = 0.2
 
 
 def query_vectors(
     ranker: Ranker, table: EmbeddingTable, sides: Sequence[Side], history: Ragged, for_new: bool
 ) -> Tensor:
-    share = ranker.catalogue.timed * (LATEST_FOR_NEW if for_new else 1.0)
-    return side_sums(table, ranker.batch([*sides, ranker.recent(of_query(history, share))]))[1]
+    window = of_query(history, ranker.catalogue.timed, LATEST_FOR_NEW if for_new else 1.0)
+    return side_sums(table, ranker.batch([*sides, ranker.recent(window)]))[1]
 
 
 def tells_new_apart(ranker: Ranker) -> bool:

@@ -74,7 +74,7 @@ def test_an_event_is_described_only_by_earlier_ones_or_without_times_by_others()
         allowed = is_allowed(window.items, places[:, None]) & (
             users[window.items] == users[:, None]
         )
-        assert allowed[window.live].all()
+        assert allowed[np.arange(allowed.shape[1]) < window.counts[:, None]].all()
         assert window.counts[0] == 0 < window.counts[4:].min()
 
 
