@@ -10,7 +10,7 @@ import pytest
 from samples import CONFIGS, MODELS, clicks, shop
 from scipy.special import expit
 
-from fm_lightning import Criteo, Interactions, MovieLens, Predictor, Table
+from fm_lightning import Criteo, Interactions, LibSVM, MovieLens, Predictor, Table
 from fm_lightning.cli.commands import embed, explain, export, load, predict, recommend, similar
 from fm_lightning.features.kinds import KINDS
 
@@ -84,6 +84,7 @@ def test_the_extensions_on_the_architecture_page_train_score_and_explain(monkeyp
         *MODELS,
         Criteo,
         Interactions,
+        LibSVM,
         MovieLens,
         Table,
         load,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fm_lightning.cli.parser import Parser, with_names_as_text
+from fm_lightning.data.reading import SourceLike
 from fm_lightning.datasets.movielens import MovieLens
 from fm_lightning.errors import InputError
 from fm_lightning.experiment.report import say
@@ -31,6 +32,8 @@ def load(
     decimal: Literal[".", ","] | None = None,
     date_format: str | None = None,
     device: str = "cpu",
+    encoding: str | None = None,
+    columns: list[str] | None = None,
 ) -> Predictor:
     """The model, and how to read its rows.
 
@@ -39,15 +42,26 @@ def load(
         decimal: The decimal mark. Needed only where 1,234 could be either.
         date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
         device: Where to score: cpu, cuda or such as cuda:1. A GPU pays only for a large MLP.
+        encoding: That of the text files, if it is not UTF-8, such as cp1252.
+        columns: The names of all columns, for text files with no header. By default, training's.
     """
-    return Predictor.load(ckpt_path, decimal=decimal, date_format=date_format, device=device)
+    return Predictor.load(
+        ckpt_path,
+        decimal=decimal,
+        date_format=date_format,
+        device=device,
+        encoding=encoding,
+        columns=columns,
+    )
 
 
-def predict(predictor: Predictor, input: str, output: str, keep: list[str] | None = None) -> None:
+def predict(
+    predictor: Predictor, input: SourceLike, output: str, keep: list[str] | None = None
+) -> None:
     """Score raw rows, in order, with a checkpoint and nothing else.
 
     Args:
-        input: CSV or TSV, gzipped or not, Parquet, or a glob of them. It needs no label.
+        input: A file, a glob, a folder of parts, or a list of them. It needs no label.
         output: A .csv or .parquet file for the kept columns and `score`.
         keep: Columns to copy to the output, such as [request_id].
     """
@@ -65,11 +79,11 @@ def _show_unknown(predictor: Predictor) -> None:
 
 def recommend(
     predictor: Predictor,
-    input: str | None = None,
-    items: str | None = None,
+    input: SourceLike | None = None,
+    items: SourceLike | None = None,
     output: str | None = None,
     k: int = 10,
-    exclude: str | None = None,
+    exclude: SourceLike | None = None,
     exclude_on: list[str] | None = None,
     user: str | None = None,
     root: str = "data",
@@ -117,7 +131,7 @@ def recommend(
 
 
 def similar(
-    predictor: Predictor, input: str, output: str, k: int = 10, items: str | None = None
+    predictor: Predictor, input: SourceLike, output: str, k: int = 10, items: str | None = None
 ) -> None:
     """Find the k items that are most like each given one, by the cosine of their vectors.
 
@@ -132,7 +146,7 @@ def similar(
     say(f"Wrote {rows:,} pairs to {output}.")
 
 
-def embed(predictor: Predictor, input: str, output: str) -> None:
+def embed(predictor: Predictor, input: SourceLike, output: str) -> None:
     """Give each query, or each item, a vector. A query's times an item's gives their order.
 
     Args:
@@ -145,14 +159,17 @@ def embed(predictor: Predictor, input: str, output: str) -> None:
     say(f"Wrote {rows:,} vectors to {output}.")
 
 
-def explain(predictor: Predictor, input: str, output: str) -> None:
+def explain(predictor: Predictor, input: SourceLike, output: str) -> None:
     """Split each row's logit into the bias, its fields and their pairs.
 
     Args:
         input: The rows.
         output: A .csv or .parquet file for `row`, `term` and `contribution`.
     """
-    explainer, sources = Explainer(predictor.model), open_rows(input, predictor.model)
+    explainer, sources = (
+        Explainer(predictor.model),
+        open_rows(input, predictor.model, predictor.parse_options),
+    )
     tables = counted(explainer.tables(sources, predictor.parse_options), "explaining")
     rows = write_table(tables, explainer.NAMES, Path(output), sources) // len(explainer.terms)
     say("spread  term")
@@ -183,7 +200,9 @@ def run(command: str, options: Sequence[str]) -> None:
         command
     ]
     parser = Parser(prog=f"fm-lightning {command}", description="")
-    unused: Any = {"decimal", "date_format", "device"} if function is export else None
+    unused: Any = (
+        {"decimal", "date_format", "device", "encoding", "columns"} if function is export else None
+    )
     loading = parser.add_function_arguments(load, skip=unused)
     parser.add_function_arguments(function, skip={"predictor"})
     given = parser.parse_args(with_names_as_text(options)).as_dict()

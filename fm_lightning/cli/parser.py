@@ -21,7 +21,14 @@ from fm_lightning.models.base import Model
 from fm_lightning.training.checkpoint import subclasses
 
 BASES: dict[str, type] = {"model": Model, "data": DataModule}
-LISTS_OF_COLUMNS = ("--keep", "--exclude_on", "--data.ignore")
+LISTS_OF_COLUMNS = (
+    "--keep",
+    "--exclude_on",
+    "--data.ignore",
+    "--data.columns",
+    "--columns",
+    "--by",
+)
 TYPES = {
     "int": "a whole number",
     "float": "a number",

@@ -11,11 +11,13 @@ import numpy as np
 
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.events import EventColumns
+from fm_lightning.data.reading import as_paths
 from fm_lightning.features.field import Field
 from fm_lightning.features.records import ParseOptions, Records
 
 LabelledTask = Literal["binary", "regression"]
 TaskName = Literal["binary", "regression", "ranking"]
+TABLES = "path", "val_path", "test_path", "users", "items"
 
 
 class DataSet(ABC):
@@ -90,6 +92,25 @@ class DataSet(ABC):
     def counted_pairs(self) -> tuple[np.ndarray, np.ndarray]:
         """If rows are counts: the click rows, and the non-click row that each stays with."""
         return np.zeros(0, int), np.zeros(0, int)
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether a row's weight is the number of events that it stands for."""
+        return len(self.counted_pairs[0]) > 0
+
+    def repeats(self, records: Records) -> np.ndarray | None:
+        """How many times each row's values count towards a feature, if not once."""
+        return None
+
+    def dealt_splits(self) -> np.ndarray | None:
+        """Each row's split, if it was drawn as the rows were read."""
+        return None
+
+    @property
+    def plain_arguments(self) -> dict[str, Any]:
+        """As a config may hold them: without any rows that are in memory."""
+        tables = {k: v for k, v in self.arguments.items() if k in TABLES and v is not None}
+        return self.arguments | {k: "a DataFrame" for k, v in tables.items() if not as_paths(v)}
 
     def check(self, encoded: Encoded) -> None:  # noqa: B027
         """Raise if the encoded rows contradict the options."""

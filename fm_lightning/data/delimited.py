@@ -4,9 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import islice
-from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from fm_lightning.data.opening import NOT_UTF8, open_bytes, reading
 from fm_lightning.errors import InputError
 from fm_lightning.features.records import Records, plain
 
@@ -22,7 +21,6 @@ SEPARATORS = ",\t;|"
 HEAD_LINES = 30
 BLOCK_BYTES = 2**21
 READING = {"block_size": BLOCK_BYTES, "use_threads": False}  # Threads lose count of the lines.
-NOT_UTF8 = "not UTF-8 text. Save the file as UTF-8."
 
 
 class Layout(NamedTuple):
@@ -31,20 +29,16 @@ class Layout(NamedTuple):
     skip: int = 0
     """The lines above the first row."""
     quoted: bool = True
+    encoding: str | None = None
 
 
-def find_header(path: Path, wanted: Collection[str]) -> Layout:
+def find_header(path: Path, wanted: Collection[str], encoding: str | None = None) -> Layout:
     """Of the first lines and the separators, the pair that names most of the wanted columns.
 
     If none names any, it is the first line with the most cells.
     """
     csv.field_size_limit(max(csv.field_size_limit(), 2 * BLOCK_BYTES))
-    with reading(path), _open(path) as stream:
-        text = io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape", newline="")
-        head = list(islice(text, HEAD_LINES))
-    if not "".join(head).strip():
-        raise InputError(f"{path} is empty.")
-    keys = {plain(name) for name in wanted}
+    head, keys = _head(path, encoding), {plain(name) for name in wanted}
 
     def merit(layout: Layout) -> tuple[int, int, int]:
         named = len(keys.intersection(map(plain, layout.names)))
@@ -53,7 +47,7 @@ def find_header(path: Path, wanted: Collection[str]) -> Layout:
 
     with reading(path):
         layouts = [
-            Layout(separator, [cell.strip() for cell in cells], line)
+            Layout(separator, [cell.strip() for cell in cells], line, encoding=encoding)
             for separator in SEPARATORS
             for line, cells in enumerate(csv.reader(head, delimiter=separator), 1)
         ]
@@ -63,12 +57,36 @@ def find_header(path: Path, wanted: Collection[str]) -> Layout:
     return best
 
 
-def without_header(found: Layout, columns: Sequence[str]) -> Layout:
-    """A file that names none of the columns has them all, in order, from its first line on."""
-    if not set(map(plain, columns)).isdisjoint(map(plain, found.names)):
+def _head(path: Path, encoding: str | None) -> list[str]:
+    with reading(path), open_bytes(path, encoding) as stream:
+        text = io.TextIOWrapper(stream, "utf-8-sig", errors="surrogateescape", newline="")
+        head = list(islice(text, HEAD_LINES))
+    if not "".join(head).strip():
+        raise InputError(f"{path} is empty.")
+    return head
+
+
+def without_header(
+    path: Path, found: Layout, columns: Sequence[str], label: str | None = None
+) -> Layout:
+    """Unless it has a header that names some of them, the file has these columns, in order.
+
+    Args:
+        label: If it is given, the file may lack that column, or be any other table.
+    """
+    known = set(map(plain, columns)).intersection(map(plain, found.names))
+    if len(known) > (found.skip > 1):  # Further down, one name may be a cell's value by chance.
         return found
-    ends_in_separator = found.names[len(columns) :] == [""]
-    return Layout(found.separator, [*columns, *[""] * ends_in_separator])
+    first = next(line for line in _head(path, found.encoding) if line.strip())
+    forms = [columns, [name for name in columns if name != label]]
+    for separator in sorted(SEPARATORS, key=first.count, reverse=True):
+        cells = next(csv.reader([first], delimiter=separator))
+        for names in ([*form, *spare] for spare in ([], [""]) for form in forms):
+            if len(cells) == len(names) and (names[-1] or not cells[-1]):
+                return Layout(separator, names, encoding=found.encoding)
+    if label:
+        return found
+    return Layout(max(SEPARATORS, key=first.count), columns, encoding=found.encoding)
 
 
 def read_delimited(path: Path, layout: Layout, content: bytes | None = None) -> Iterator[Records]:
@@ -89,7 +107,7 @@ def read_delimited(path: Path, layout: Layout, content: bytes | None = None) -> 
 
     with reading(path, ragged):
         reader = pyarrow.csv.open_csv(
-            _open(path) if content is None else pa.BufferReader(content),
+            open_bytes(path, layout.encoding) if content is None else pa.BufferReader(content),
             pyarrow.csv.ReadOptions(column_names=layout.names, skip_rows=layout.skip, **READING),
             pyarrow.csv.ParseOptions(
                 delimiter=layout.separator,
@@ -114,10 +132,6 @@ def read_delimited(path: Path, layout: Layout, content: bytes | None = None) -> 
             yield _without_blank_rows(records, batch)
 
 
-def _open(path: Path) -> pa.NativeFile:
-    return pa.input_stream(path, "gzip" if path.suffix.lower() == ".gz" else "detect")
-
-
 def _without_blank_rows(records: Records, batch: pa.RecordBatch) -> Records:
     blank = np.ones(len(batch), bool)
     for cells in batch.columns:
@@ -139,7 +153,7 @@ def _line_breaks(batch: pa.RecordBatch) -> np.ndarray:
 
 def _refuse_open_quotes(path: Path, layout: Layout) -> None:
     """Arrow lets a stray quote take the rows below into its cell. Python's reader does not."""
-    with _open(path) as stream:
+    with open_bytes(path, layout.encoding) as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig", errors="replace", newline="")
         lines = islice(text, layout.skip, None)
         reader, done = csv.reader(lines, delimiter=layout.separator, strict=True), 0
@@ -149,34 +163,6 @@ def _refuse_open_quotes(path: Path, layout: Layout) -> None:
         except csv.Error:
             line = layout.skip + done + 1
             raise InputError(f'{path}, line {line}: a quote (") is never closed.') from None
-
-
-@contextmanager
-def reading(path: Path, ragged: Sequence[pyarrow.csv.InvalidRow] = ()) -> Iterator[None]:
-    """Word a reader's errors for a user, and raise if the file changes meanwhile."""
-    version = attrgetter("st_size", "st_mtime_ns")
-    try:
-        before = version(path.stat())
-        yield
-        if version(path.stat()) != before:
-            raise InputError(f"{path} changed while it was being read.")
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist.") from None
-    except (OSError, pa.ArrowInvalid, csv.Error) as error:
-        if ragged:
-            row = ragged[0]
-            problem = f"{row.actual_columns} columns where {row.expected_columns} are expected"
-            hint = "Is the file cut off, or is there a stray separator or quote?"
-            raise InputError(f"{path}, line {row.number}: {problem}. {hint}") from None
-        # Arrow cannot hand over a ragged row that is not UTF-8, and reports it itself.
-        if line := re.search(r"Row #(\d+): (.*invalid UTF8|Expected \d+ columns)", str(error)):
-            raise InputError(f"{path}, line {line[1]}: {NOT_UTF8}") from None
-        if "Empty CSV" in str(error) or "Could not skip initial" in str(error):
-            return
-        if "straddl" in str(error) or "field limit" in str(error):
-            problem = "a row of over 2 MB, or a quote that is never closed"
-            raise InputError(f"{path} has {problem}.") from None
-        raise InputError(f"{path} cannot be read: {error}.") from None
 
 
 def refuse_cut_off(path: Path, blocks: Iterable[Records]) -> Iterator[Records]:

@@ -5,12 +5,16 @@ from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
+from scipy import sparse
 
 from fm_lightning.features.categories import Categorical
 from fm_lightning.features.field import Field
+from fm_lightning.features.matrices import as_matrix, is_matrix
 from fm_lightning.features.numbers import Amount
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import Column, Records
+from fm_lightning.features.sparse import Sparse
+from fm_lightning.features.vectors import Vector
 
 
 def mix(hashes: np.ndarray) -> np.ndarray:
@@ -37,13 +41,29 @@ def hash_numbers(numbers: np.ndarray) -> np.ndarray:
     return mix(rounded.view(np.uint32).astype(np.uint64))
 
 
+def hash_rows(matrix: sparse.csr_array) -> np.ndarray:
+    cells = matrix.indices.astype(np.uint32) * np.uint32(0x9E3779B1) + matrix.data.view(np.uint32)
+    cells ^= cells >> np.uint32(15)
+    cells *= np.uint32(0x85EBCA6B)
+    sums = np.add.reduceat(np.append(cells, np.uint32(0)), matrix.indptr[:-1], dtype=np.uint64)
+    return mix(sums * (np.diff(matrix.indptr) > 0))
+
+
 def hash_ids(column: Column) -> np.ndarray:
+    if is_matrix(column.values.type):
+        return hash_rows(as_matrix(column.values))
     texts = as_ids(column.values).cast(pa.binary()).to_numpy(zero_copy_only=False)
     return mix(np.fromiter(map(zlib.crc32, texts), np.uint64, len(texts))).take(column.codes)
 
 
 def hash_field(field: Field, records: Records) -> np.ndarray:
     """Hash the values as the field reads them, so that 1.50 and 1.5 are the same number."""
+    if isinstance(field, Sparse) and field.low:  # The first of a matrix's fields has hashed it all.
+        return np.zeros(len(records), np.uint64)
+    if isinstance(field, Vector):
+        column = records[field.column]
+        numbers = field.numbers(column)
+        return combine(map(hash_numbers, numbers.T), len(numbers)).take(column.codes)
     if isinstance(field, Amount):
         column = records[field.column]
         return hash_numbers(field.numbers(column)).take(column.codes)

@@ -16,6 +16,7 @@ from lightning import LightningDataModule
 from fm_lightning.batch import Batch, Cursor, Rows
 from fm_lightning.data import leaks, storage
 from fm_lightning.data.cache import Cache
+from fm_lightning.data.chunks import in_chunks, join
 from fm_lightning.data.dataset import DataSet
 from fm_lightning.data.encoded import Encoded, open_encoded, save_encoded
 from fm_lightning.data.events import Events
@@ -23,7 +24,6 @@ from fm_lightning.data.fingerprints import Fingerprint, HashedRows
 from fm_lightning.data.folds import Folds, with_non_clicks_scaled
 from fm_lightning.data.loader import EVALUATION_BATCH, Loader, Sweeps, in_order
 from fm_lightning.data.provenance import Provenance, checksum
-from fm_lightning.data.reading import in_chunks, join
 from fm_lightning.data.splits import TEST, TRAIN, VAL, SplitMethod, group_keys, hold_out, time_keys
 from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.encoder import Encoder
@@ -101,9 +101,9 @@ class DataModule(DataSet, LightningDataModule):
         rows = self.sizes[TRAIN] + self.sizes[VAL]
         return rows > LARGE_ROWS or rows * cells > LARGE_CELLS
 
-    def rows_to_score(self, columns: list[str]) -> Iterable[Records]:
-        """The raw rows for `Trainer.predict`, with those columns."""
-        return (chunk.select(columns, self.title) for chunk in self.chunks)
+    def rows_to_score(self, encoder: Encoder) -> Iterable[Records]:
+        """The raw rows for `Trainer.predict`, with the encoder's columns."""
+        return (chunk.select(encoder.columns, self.title) for chunk in self.chunks)
 
     def settled_options(self) -> dict[str, Any]:
         """Arguments that pin down whatever was inferred, for the run's config."""
@@ -246,8 +246,15 @@ class DataModule(DataSet, LightningDataModule):
         fewest = len(wanted) + 1 if seen is None else leaks.FEWEST_FRESH_ROWS
         if (left := int(np.count_nonzero(free))) < fewest:
             raise InputError(f"{self.title} has too few rows to train, validate and test on.")
-        splits[free] = hold_out(left, wanted, self.split_method, keys)
+        dealt = self.dealt_splits()
+        splits[free] = (
+            hold_out(left, wanted, self.split_method, keys) if dealt is None else dealt[free]
+        )
         splits[followers] = splits[leaders]
+        if dealt is not None and np.bincount(splits, minlength=3).min() == 0:
+            raise InputError(
+                f"{self.title} has too few impressions to train, validate and test on."
+            )
         return splits
 
     @cached_property
@@ -261,7 +268,7 @@ class DataModule(DataSet, LightningDataModule):
         def chunks() -> Iterator[tuple[Records, np.ndarray]]:
             for chunk in self.chunks:
                 labels = (targets := self.targets(chunk, np.full(len(chunk), TRAIN)))["labels"]
-                if len(self.counted_pairs[0]):  # The same cell with another count is a new row.
+                if self.is_counted:  # The same cell with another count is a new row.
                     labels = np.where(labels, 1, -1) * targets["weights"]
                 yield chunk.select(encoder.columns, self.title), labels
 
@@ -283,7 +290,7 @@ class DataModule(DataSet, LightningDataModule):
     def training_rows(self, what: str) -> Iterator[Records]:
         for chunk, splits in self._with_splits(what):
             if len(rows := np.flatnonzero(splits == TRAIN)):
-                yield chunk.take(rows)
+                yield replace(taken := chunk.take(rows), repeats=self.repeats(taken))
 
     @cached_property
     def sample(self) -> Records:
@@ -342,7 +349,7 @@ class DataModule(DataSet, LightningDataModule):
                 leaks.refuse_copies(self.hashed(encoder), list(self.given_splits().values()))
 
             folder = self.cache.entry("encoded", key, build)
-            encoded = open_encoded(folder, encoder.size, counted=len(self.counted_pairs[0]) > 0)
+            encoded = open_encoded(folder, encoder.size, self.is_counted)
             self.check(encoded)
             self._encoded = encoder, encoded
         return self._encoded[1]
@@ -421,5 +428,5 @@ class DataModule(DataSet, LightningDataModule):
         if self.task == "ranking":
             raise InputError("A model of events gives no score for a row. Use `recommend`.")
         encoder = self._feed().encoder
-        chunks = map(encoder.encode, self.rows_to_score(encoder.columns))
+        chunks = map(encoder.encode, self.rows_to_score(encoder))
         return (batch for rows in chunks for batch in in_order(rows))

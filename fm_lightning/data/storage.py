@@ -11,6 +11,7 @@ from fm_lightning.data.fingerprints import HashedRows
 from fm_lightning.data.hashing import combine, hash_field, hash_numbers, mix
 from fm_lightning.data.provenance import checksum
 from fm_lightning.features.field import Field
+from fm_lightning.features.matrices import is_matrix
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import SOURCE, ParseOptions, Records
 from fm_lightning.threads import in_parallel
@@ -53,7 +54,7 @@ def save_hashes(
 
 def _head(records: Records) -> int:
     first = records.take(np.arange(min(HEAD_ROWS, len(records))))
-    columns = (first[name] for name in first.names)
+    columns = (first[name] for name in first.names if not is_matrix(first.table[name].type))
     return checksum(*(as_ids(each.values).take(each.codes).to_pylist() for each in columns))
 
 

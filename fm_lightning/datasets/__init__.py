@@ -2,5 +2,6 @@
 
 from fm_lightning.datasets.criteo import Criteo as Criteo
 from fm_lightning.datasets.interactions import Interactions as Interactions
+from fm_lightning.datasets.libsvm import LibSVM as LibSVM
 from fm_lightning.datasets.movielens import MovieLens as MovieLens
 from fm_lightning.datasets.table import Table as Table

@@ -11,10 +11,10 @@ from typing import Literal
 import numpy as np
 
 from fm_lightning.data.delimited import find_header, read_delimited, refuse_cut_off, without_header
+from fm_lightning.data.labels import Classes
 from fm_lightning.data.module import DataModule
 from fm_lightning.datasets.downloads import UnavailableError, fetch
 from fm_lightning.datasets.generated import write_click_log
-from fm_lightning.datasets.labels import Classes
 from fm_lightning.errors import InputError
 from fm_lightning.features.categories import Categorical
 from fm_lightning.features.field import Field
@@ -89,7 +89,7 @@ class Criteo(DataModule):
         return [self.path], None
 
     def read(self) -> Iterator[Records]:
-        layout = without_header(find_header(self.path, COLUMNS), COLUMNS)
+        layout = without_header(self.path, find_header(self.path, COLUMNS), COLUMNS)
         for block in refuse_cut_off(self.path, read_delimited(self.path, layout)):
             yield block.select(COLUMNS, self.path)
 

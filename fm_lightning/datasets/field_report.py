@@ -7,13 +7,15 @@ import pyarrow.compute as pc
 import torch
 
 from fm_lightning.batch import Rows
-from fm_lightning.data.reading import Source
+from fm_lightning.data.sources import Source
 from fm_lightning.errors import InputError, warn
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
 from fm_lightning.features.numbers import Amount
 from fm_lightning.features.parsing import NUMBER, as_ids, without_blanks
 from fm_lightning.features.records import Column, Records, plain
+from fm_lightning.features.sparse import Sparse
+from fm_lightning.features.vectors import Vector
 
 SUSPICIOUS_AUROC = 0.98
 MOST_ROWS = 10_000
@@ -27,9 +29,9 @@ def describe_fields(encoder: Encoder, sample: Records, validation: Rows) -> str:
     some = validation.take(torch.arange(0, len(validation), len(validation) // 100_000 + 1))
     counts = encoder.count_unknown(some)
     for (name, field), (unknown, values) in zip(encoder.fields.items(), counts, strict=True):
-        shares = f"{_missing(field, sample):9.1%}{unknown / values:9.1%}"
+        shares = f"{_missing(field, sample):9.1%}{unknown / max(1, values):9.1%}"
         lines.append(f"{name:{width}}  {field.kind:12}{field.size:10,}{shares}")
-        if unknown >= NEARLY_ALL * values:
+        if unknown >= NEARLY_ALL * values > 0:
             notice = f"{name!r} is unknown in {unknown / values:.0%} of the validation rows"
             notices.append(f"{notice}, so it tells the model next to nothing. Is its kind right?")
     return "\n".join([*lines, *notices])
@@ -50,7 +52,7 @@ def refuse_headerless(records: Records, label: str, source: Source) -> None:
     if len(records) and not numbered and all(fits(records[name]) for name in records.names):
         raise InputError(
             f"{source.title} has no header: {label!r} is a value in a row, not a column's name. "
-            "Add a first line that names the columns."
+            "Name the columns with `data.columns`, or in a first line."
         )
 
 
@@ -66,9 +68,11 @@ def describe_left_out(unique: list[str], headers: list[list[str]]) -> list[str]:
 
 
 def _missing(field: Field, sample: Records) -> float:
+    if isinstance(field, Sparse):
+        return float((np.diff(field.own(sample).indptr) == 0).mean())
     column = sample[field.column]
     ids = as_ids(column.values)
-    text = without_blanks(ids).fill_null("") if isinstance(field, Amount) else ids
+    text = without_blanks(ids).fill_null("") if isinstance(field, Amount | Vector) else ids
     return column.counts[text.to_numpy(zero_copy_only=False) == ""].sum() / len(sample)
 
 
@@ -81,7 +85,10 @@ def warn_of_leaks(encoder: Encoder, sample: Records, labels: np.ndarray) -> None
         return
     rows = np.concatenate(classes)
     batch, labels = encoder.encode(sample.take(rows)).as_batch(), labels[rows]
-    first_items = [batch.lists.indices[batch.lists.starts]] if batch.lists else []
+    first_items = []
+    if lists := batch.lists:
+        items = torch.cat([lists.indices, lists.indices.new_zeros(1)])
+        first_items = [items[lists.starts].where(lists.stops > lists.starts, -1)]
     indices = torch.cat([batch.indices, *first_items], 1).T.contiguous().numpy()
     for slot, (name, field) in enumerate(encoder.fields.items()):
         _, features = np.unique(indices[slot], return_inverse=True)

@@ -8,10 +8,12 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from fm_lightning.data.chunks import join
 from fm_lightning.data.events import EventColumns
+from fm_lightning.data.labels import as_weights
 from fm_lightning.data.module import DataModule
-from fm_lightning.data.reading import Source, SourceLike, find_sheets, join
-from fm_lightning.datasets.labels import as_weights
+from fm_lightning.data.reading import SourceLike, find_sheets, title_of
+from fm_lightning.data.sources import Source
 from fm_lightning.errors import InputError, require
 from fm_lightning.features.field import Field
 from fm_lightning.features.kinds import Spec, from_spec
@@ -39,11 +41,13 @@ class Interactions(DataModule):
         batch_size: Events in a training step. By default from 32 to 1,024, to suit their number.
         decimal: The decimal mark. Needed only where 1,234 could be either.
         date_format: Such as %d/%m/%Y. Needed only where the dates leave it open.
+        encoding: That of the text files, if it is not UTF-8, such as cp1252.
+        columns: The names of all columns of the events, for text files with no header.
     """
 
     task = "ranking"
     defaults: ClassVar[dict[str, Any]] = dict.fromkeys(
-        [*ROLES, "ignore", "batch_size", *ParseOptions._fields]
+        [*ROLES, "ignore", "batch_size", "decimal", "date_format"]
     )
 
     def __init__(
@@ -60,29 +64,33 @@ class Interactions(DataModule):
         batch_size: int | None = None,
         decimal: Literal[".", ","] | None = None,
         date_format: str | None = None,
+        encoding: str | None = None,
+        columns: list[str] | None = None,
     ) -> None:
         super().__init__(batch_size, "random")
         require(isinstance(fields, dict | None), "data.fields", fields, "such as {age: bucketed}")
         self.path, self.side_paths = path, {"user": users, "item": items}
         self.named = {str(k): from_spec(str(k), spec) for k, spec in (fields or {}).items()}
+        self.parse_options = ParseOptions(encoding=encoding, columns=columns or ()).checked("data.")
         self.use_options(self.options)
 
     def use_options(self, options: dict[str, Any]) -> None:
         self.set_split(options["batch_size"], "random", None)
-        self.parse_options = ParseOptions(decimal := options["decimal"], options["date_format"])
-        require(decimal in (None, ".", ","), "data.decimal", decimal, ". or ,")
+        spelling = {name: options[name] for name in ("decimal", "date_format")}
+        self.parse_options = self.parse_options._replace(**spelling).checked("data.")
         ignore = options["ignore"] or []
         self.ignore = list(map(str, ignore if isinstance(ignore, list | tuple) else [ignore]))
 
     @property
     def title(self) -> str:
-        return str(self.path) if isinstance(self.path, str | Path) else "the DataFrame"
+        return title_of(self.path)
 
     @cached_property
     def inputs(self) -> list[Source]:
         for role in ("user", "item"):
             require(self.options[role] is not None, f"data.{role}", None, f"the {role}'s column")
-        return find_sheets(self.path, [str(self.options[each]) for each in ("user", "item")])
+        ids = [str(self.options[each]) for each in ("user", "item")]
+        return find_sheets(self.path, ids, options=self.parse_options)
 
     @cached_property
     def roles(self) -> dict[str, str]:
@@ -98,15 +106,15 @@ class Interactions(DataModule):
         return [name for name in source.names if plain(name) not in skipped]
 
     @cached_property
-    def columns(self) -> list[str]:
+    def wanted(self) -> list[str]:
         return [*self.roles.values(), *self._others(self.inputs[0], list(self.roles.values()))]
 
     def sources(self) -> tuple[list[Path] | None, object]:
         files = [file for source in self.inputs for file in source.files]
-        return files or None, self.columns
+        return files or None, (self.wanted, self.parse_options)
 
     def read(self) -> Iterator[Records]:
-        return (records for source in self.inputs for records in source.read(self.columns))
+        return (records for source in self.inputs for records in source.read(self.wanted))
 
     @cached_property
     def event_columns(self) -> EventColumns:
@@ -116,14 +124,15 @@ class Interactions(DataModule):
             if path is None:
                 sides.append(None)
                 continue
-            sources = find_sheets(path, [key := self.roles[role]], f"{role}s' ")
+            options = self.parse_options._replace(columns=())
+            sources = find_sheets(path, [key := self.roles[role]], f"{role}s' ", options)
             columns, names = [key, *self._others(sources[0], [key])], names + sources[0].names
             if not (blocks := [it for each in sources for it in each.read(columns) if len(it)]):
                 raise InputError(f"{sources[0].title} has no rows.")
             sides.append(replace(join(blocks), parse_options=self.parse_options))
         for name in self.ignore if "ignore" in self.given else ():
             position(list(dict.fromkeys(names)), name, "The data", "Set `data.ignore`.")
-        roles, context = self.roles, self.columns[len(self.roles) :]
+        roles, context = self.roles, self.wanted[len(self.roles) :]
         return EventColumns(
             roles["user"], roles["item"], roles.get("time"), context, sides[0], sides[1], self.named
         )

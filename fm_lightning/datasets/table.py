@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
@@ -13,14 +14,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fm_lightning.data import leaks
+from fm_lightning.data.chunks import in_chunks
 from fm_lightning.data.dataset import LabelledTask
 from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.hashing import combine, hash_ids
+from fm_lightning.data.labels import (
+    Classes,
+    as_targets,
+    as_weights,
+    contradicting_rate,
+    read_labels,
+)
 from fm_lightning.data.module import DataModule
-from fm_lightning.data.reading import Source, SourceLike, find_sheets, in_chunks
+from fm_lightning.data.reading import SourceLike, find_sheets, title_of, with_defaults
+from fm_lightning.data.sources import Delimited, Source
 from fm_lightning.data.splits import TEST, TRAIN, VAL, SplitMethod, group_keys
+from fm_lightning.data.trials import DEALT, are_rates, as_impressions
 from fm_lightning.datasets import field_report
-from fm_lightning.datasets.labels import Classes, as_targets, as_weights, contradicting_rate
 from fm_lightning.errors import InputError, printable, require
 from fm_lightning.features.categories import Cross
 from fm_lightning.features.encoder import MOST_FIELDS, Encoder
@@ -28,20 +38,22 @@ from fm_lightning.features.evidence import Evidence
 from fm_lightning.features.field import Field
 from fm_lightning.features.inferring import complete_fields, is_unique, spelt_like
 from fm_lightning.features.kinds import Spec, from_spec, to_specs
+from fm_lightning.features.matrices import is_matrix
 from fm_lightning.features.records import SOURCE, ParseOptions, Records, plain
+from fm_lightning.features.sparse import sparse_fields
 
 NO_LABEL = "For events that have no label, use Interactions in place of Table."
 ROLES = {TRAIN: "", VAL: "validation ", TEST: "test "}
 
 
 class Table(DataModule):
-    """Your own table: CSV or TSV, gzipped or not, Parquet, a glob of them, or a DataFrame.
+    """Your own table: CSV, TSV, JSON lines, Parquet or Feather, or rows in memory.
 
     With a trained model, an option that is not set is the one that the model was trained with.
-    The paths are not remembered.
+    The paths, `encoding` and `columns` are not remembered.
 
     Args:
-        path: The file or the glob.
+        path: A file, a glob, a folder of parts, or a list of them.
         label: The column to predict: 0/1, -1/1, true/false, yes/no, or any two values.
         positive: The label's value that is a click, if it is none of those.
         task: `binary` by default. `regression` predicts a number.
@@ -64,11 +76,15 @@ class Table(DataModule):
         smooth: Whether neighbouring buckets of a number share what they learn. By default they
             do, unless the log is large.
         clip: Whether predicted numbers stay within the training labels' range. True by default.
+        encoding: That of the text files, if it is not UTF-8, such as cp1252.
+        columns: The names of all columns, for text files with no header.
+        threshold: The lowest label that is a click, if the label is a grade such as stars.
+        trials: The column of impressions, if the label is a count of clicks or a rate. '' is none.
     """
 
     defaults: ClassVar[dict[str, Any]] = {
         **dict.fromkeys(["label", "positive", "weight", "group_by", "split_by", "ignore"]),
-        **dict.fromkeys(ParseOptions._fields),
+        **dict.fromkeys(["decimal", "date_format", "threshold", "trials"]),
         "task": "binary",
         "negative_rate": 1.0,
         "batch_size": None,
@@ -97,6 +113,10 @@ class Table(DataModule):
         test_negative_rate: float | None = None,
         smooth: bool | None = None,
         clip: bool | None = None,
+        encoding: str | None = None,
+        columns: list[str] | None = None,
+        threshold: float | None = None,
+        trials: str | None = None,
     ) -> None:
         super().__init__(None, "random")
         require(isinstance(fields, dict | None), "data.fields", fields, "such as {age: bucketed}")
@@ -106,6 +126,7 @@ class Table(DataModule):
         self.paths = {TRAIN: path, VAL: val_path, TEST: test_path}
         self.test_negative_rate, self.smooth = test_negative_rate, smooth
         self.named = {str(k): from_spec(str(k), spec) for k, spec in (fields or {}).items()}
+        self.parse_options = ParseOptions(encoding=encoding, columns=columns or ()).checked("data.")
         self.left_out: list[str] = []
         if ignore is not None:
             names = [ignore] if isinstance(ignore, str | int) else ignore
@@ -120,13 +141,25 @@ class Table(DataModule):
         self.weight, self.group_by = options["weight"], options["group_by"]
         self.ignore, self.clip = options["ignore"] or [], options["clip"]
         self.negative_rate = float(options["negative_rate"])
-        self.parse_options = ParseOptions(decimal := options["decimal"], options["date_format"])
+        self.threshold, self.trials = options["threshold"], options["trials"]
+        spelling = {name: options[name] for name in ("decimal", "date_format")}
+        self.parse_options = self.parse_options._replace(**spelling).checked("data.")
+        self.headerless = list(self.parse_options.columns or self.earlier.headerless)
         _require_rate(self.negative_rate, "negative_rate")
-        require(decimal in (None, ".", ","), "data.decimal", decimal, ". or ,")
         require(self.task in get_args(LabelledTask), "data.task", self.task, "binary or regression")
-        for_clicks = self.positive is not None or self.group_by or min(self.negative_rates) < 1
-        if self.task == "regression" and for_clicks:
-            raise InputError("`data.positive`, negative_rate and group_by are only for clicks.")
+        require(
+            isinstance(self.threshold, Real | None), "data.threshold", self.threshold, "a number"
+        )
+        ways = (self.positive is not None) + (self.threshold is not None) + bool(self.trials)
+        if self.task == "regression" and (ways or self.group_by or min(self.negative_rates) < 1):
+            options_named = "`data.positive`, threshold, trials, negative_rate and group_by"
+            raise InputError(f"{options_named} are only for clicks.")
+        if ways > 1:
+            raise InputError("Set only one of `data.positive`, `data.threshold` and `data.trials`.")
+        if self.trials and self.weight:
+            raise InputError(
+                "The impressions of `data.trials` are the weights. Set no `data.weight`."
+            )
 
     @property
     def negative_rates(self) -> list[float]:
@@ -139,7 +172,7 @@ class Table(DataModule):
 
     def split_title(self, split: int) -> str:
         path = self.paths[TRAIN] if self.paths[split] is None else self.paths[split]
-        return str(path) if isinstance(path, str | Path) else "the DataFrame"
+        return title_of(path)
 
     # Reading
 
@@ -149,7 +182,9 @@ class Table(DataModule):
             raise InputError(f"`data.label` must be the column to predict, not None. {NO_LABEL}")
         wanted = [self.label, *(name for field in self.named.values() for name in field.columns)]
         given = {split: path for split, path in self.paths.items() if path is not None}
-        sources = {split: find_sheets(path, wanted, ROLES[split]) for split, path in given.items()}
+        sources = {
+            k: find_sheets(path, wanted, ROLES[k], self.parse_options) for k, path in given.items()
+        }
         files = (file for some in sources.values() for source in some for file in source.files)
         for file, times in Counter(map(Path.resolve, files)).items():
             if times > 1:
@@ -158,29 +193,40 @@ class Table(DataModule):
 
     def _own_name(self, name: str, option: str) -> str:
         """A column's name as the first file spells it."""
-        return self.inputs[TRAIN][0].own_name(name, option)
+        first = self.inputs[TRAIN][0]
+        if isinstance(first, Delimited) and re.match(r"\S+\s+\d+:\S+(\s|$)", first.names[0]):
+            raise InputError(
+                f"{first.title} has rows of index:value. Use LibSVM in place of Table."
+            )
+        return first.own_name(name, option)
 
     @cached_property
     def roles(self) -> dict[str, str]:
         """The columns that options name."""
-        options = ("label", "weight", "group_by", "split_by")
+        options = ("label", "weight", "trials", "group_by", "split_by")
         given = {option: getattr(self, option) for option in options}
-        return {option: self._own_name(name, option) for option, name in given.items() if name}
+        roles = {option: self._own_name(name, option) for option, name in given.items() if name}
+        require(roles.get("trials") != roles["label"], "data.trials", self.trials, "another column")
+        return roles | ({"weight": roles["trials"]} if self.trials else {})
 
     @cached_property
     def candidates(self) -> list[str]:
         """The columns that get a field unless they are given one."""
-        skipped = {"", *map(plain, [self.roles["label"], self.weight or "", *self.ignore])}
+        skipped = {
+            "",
+            *map(plain, [self.roles["label"], self.roles.get("weight", ""), *self.ignore]),
+        }
         return [name for name in self.inputs[TRAIN][0].names if plain(name) not in skipped]
 
     @cached_property
-    def columns(self) -> list[str]:
+    def wanted(self) -> list[str]:
         for field in self.named.values():
             field.column = self._own_name(field.column, "fields")
             if isinstance(field, Cross):
                 field.other = self._own_name(field.other, "fields")
-            if self.roles["label"] in field.columns:
-                raise InputError(f"`data.fields` cannot use the label, {self.roles['label']!r}.")
+            for role in ("label", "trials"):
+                if self.roles.get(role) in field.columns:
+                    raise InputError(f"`data.fields` cannot use the {role}, {self.roles[role]!r}.")
         for name in self.given.get("ignore", ()):
             if plain(name) not in map(plain, [*self.inputs[TRAIN][0].names, *self.named]):
                 self._own_name(re.sub("_(hour|weekday)$", "", name), "ignore")
@@ -191,25 +237,47 @@ class Table(DataModule):
         sources = [source for some in self.inputs.values() for source in some]
         files = [file for source in sources for file in source.files]
         counts = {split: len(some) for split, some in self.inputs.items()}
-        return files if len(files) == len(sources) else None, (self.columns, counts)
+        reading = self.parse_options.encoding, self.parse_options.columns
+        dealing = self.trials and (self.roles, self.split_method, self.parse_options)
+        return files if len(files) == len(sources) else None, (
+            self.wanted,
+            counts,
+            reading,
+            dealing,
+        )
 
     def read(self) -> Iterator[Records]:
-        for sources in self.inputs.values():
-            rows = 0
-            for source in sources:
-                for records in source.read(self.columns):
-                    if source.layout and not rows:
-                        field_report.refuse_headerless(records, self.roles["label"], source)
-                    rows += len(records)
-                    yield records
-            if not rows:
-                raise InputError(f"{sources[0].title} has no rows.")
+        if not self.trials:
+            for sources in self.inputs.values():
+                yield from self._blocks(sources)
+            return
+        label, trials = self.roles["label"], self.roles["trials"]
+        labels = (it[label] for some in self.inputs.values() for it in self._chunks(some, [label]))
+        rates, shared = are_rates(labels), [it for it in (TEST, VAL) if it not in self.inputs]
+        for split, sources in self.inputs.items():
+            held_out = shared if split == TRAIN and self.split_method == "random" else []
+            for chunk in self._chunks(sources, self.wanted):
+                yield as_impressions(chunk, label, trials, rates, held_out)
 
-    def rows_to_score(self, columns: list[str]) -> Iterator[Records]:
-        """The rows of `path`, which need no label."""
-        sources = find_sheets(self.paths[TRAIN], columns)
+    def _blocks(self, sources: list[Source]) -> Iterator[Records]:
+        rows = 0
+        for source in sources:
+            for records in source.read(self.wanted):
+                if isinstance(source, Delimited) and source.layout.skip and not rows:
+                    field_report.refuse_headerless(records, self.roles["label"], source)
+                rows += len(records)
+                yield records
+        if not rows:
+            raise InputError(f"{sources[0].title} has no rows.")
+
+    def _chunks(self, sources: list[Source], columns: list[str]) -> Iterator[Records]:
         for chunk in in_chunks(records for each in sources for records in each.read(columns)):
             yield replace(chunk, parse_options=self.parse_options)
+
+    def rows_to_score(self, encoder: Encoder) -> Iterator[Records]:
+        """The rows of `path`, which need no label."""
+        sources = find_sheets(self.paths[TRAIN], encoder.columns, options=self.parse_options)
+        return self._chunks(with_defaults(sources, encoder.defaults), encoder.columns)
 
     def given_splits(self) -> dict[int, slice]:
         spans, stop = {}, sum(map(len, self.chunks))
@@ -222,22 +290,25 @@ class Table(DataModule):
     # Targets
 
     @cached_property
-    def classes(self) -> Classes:
+    def classes(self) -> Classes | None:
+        if self.task == "regression" or self.threshold is not None:
+            return None
         return Classes.of((chunk[self.roles["label"]] for chunk in self.chunks), self.positive)
 
     def class_names(self) -> tuple[str, str]:
-        return self.classes if self.task == "binary" else super().class_names()
+        return self.classes or super().class_names()
 
     def target_settings(self) -> object:
-        return self.roles, self.positive, self.negative_rates
+        return self.roles, self.positive, self.threshold, self.negative_rates
 
     def _labels(self, records: Records) -> np.ndarray:
-        column = records[self.roles["label"]]
-        return as_targets(column) if self.task == "regression" else self.classes.read(column)
+        return read_labels(records[self.roles["label"]], self.classes, self.threshold)
 
     def targets(self, records: Records, splits: np.ndarray) -> dict[str, np.ndarray]:
         targets = {"labels": self._labels(records)}
-        if self.weight:
+        if self.threshold is not None:
+            targets["grades"] = as_targets(records[self.roles["label"]])
+        if "weight" in self.roles:
             targets["weights"] = as_weights(records[self.roles["weight"]])
         if min(self.negative_rates) < 1:
             rates = np.take(self.negative_rates, splits)
@@ -256,6 +327,18 @@ class Table(DataModule):
         cells = [combine((hash_ids(c[name]) for name in names), len(c)) for c in self.chunks]
         labels = np.concatenate(list(map(self._labels, self.chunks)))
         return leaks.counted_pairs(np.concatenate(cells), labels)
+
+    @property
+    def is_counted(self) -> bool:
+        return bool(self.trials) or super().is_counted
+
+    def repeats(self, records: Records) -> np.ndarray | None:
+        return as_weights(records[self.roles["trials"]]) if self.trials else None
+
+    def dealt_splits(self) -> np.ndarray | None:
+        if not self.trials or self.split_method != "random":
+            return None
+        return np.concatenate([as_targets(chunk[DEALT]) for chunk in self.chunks])
 
     def check(self, encoded: Encoded) -> None:
         if (rate := self.negative_rate) == 1:
@@ -283,8 +366,10 @@ class Table(DataModule):
     def choose_fields(self, sample: Records) -> dict[str, Field]:
         if len(self.candidates) > MOST_FIELDS:
             raise InputError(f"{self.title} has over {MOST_FIELDS:,} columns. Use `data.ignore`.")
-        weights = as_weights(sample[self.roles["weight"]]) if self.weight else None
+        weights = as_weights(sample[self.roles["weight"]]) if "weight" in self.roles else None
         evidence = Evidence(self._labels(sample), weights)
+        if is_matrix(sample.table[first := (self.candidates or sample.names)[0]].type):
+            return self.named or sparse_fields(first, sample, self.sizes[TRAIN])
         given = self.named, self.candidates, sample
         fields, self.left_out = complete_fields(*given, evidence, self._is_unique)
         if not (fields := self._unless_ignored(fields)):
@@ -299,7 +384,7 @@ class Table(DataModule):
 
     def asked_fields(self, encoder: Encoder) -> dict[str, Field]:
         """The fields that options name, and the model's own in place of any inferred ones."""
-        _ = self.columns  # It spells the named fields' columns as the file does.
+        _ = self.wanted  # It spells the named fields' columns as the file does.
         named = {k: spelt_like(field, encoder.fields.get(k)) for k, field in self.named.items()}
         return self._unless_ignored(encoder.fields | named)
 
@@ -315,6 +400,9 @@ class Table(DataModule):
         left_out = field_report.describe_left_out(self.left_out, headers)
         validation = self.encoded(self.encoder).splits[VAL]
         fields = field_report.describe_fields(self.encoder, self.sample, validation)
+        if self.trials:
+            counts = (f"{self.encoded(self.encoder).events(it):,.0f}" for it in (TRAIN, VAL, TEST))
+            left_out.append("The splits have {}, {} and {} impressions.".format(*counts))
         print(printable("\n".join(["", fields, *left_out])))
 
     def settled_options(self) -> dict[str, Any]:

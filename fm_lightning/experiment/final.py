@@ -111,7 +111,7 @@ def fit_final(
         trainer.fit(origin, whole, ckpt_path=unfinished if resumed else None, weights_only=True)
     # Tomorrow's weekday, say, is then scored as an average one, and not as none at all.
     for each, offset in zip(start.encoder.fields.values(), start.encoder.offsets, strict=True):
-        if each.kind != "number" and len(each.levels) == 1 and not start.log:
+        if each.has_categories and len(each.levels) == 1 and not start.log:
             origin.table.fill_unknown(offset, start.encoded.frequencies[offset:][: each.size])
     origin.table.bias.data += shift
     trainer.save_checkpoint(run.final)
@@ -128,9 +128,9 @@ def _shift_on_fresh_rows(best: Model, data: DataModule) -> float:
     splits, model = data.encoded(best.encoder).splits, in_eval_mode(best)
     if splits[VAL].weights is not None:
         return 0.0
-    some = (rows.take(torch.arange(0, len(rows), len(rows) // 100_000 + 1)) for rows in splits)
+    some = (it.take(torch.arange(0, len(it), len(it) // 100_000 + 1)) for it in splits if len(it))
     trained, *held_out = (outputs_of(model, rows).double().numpy() for rows in some)
-    held_out = held_out[best.cross_validates :]
+    held_out = [np.zeros(0), *held_out[best.cross_validates :]]
     usual, scores = expit(trained).mean(), expit(logits := np.concatenate(held_out))
     if len(logits) < 100 or abs(scores.mean() - usual) <= 3 * scores.std() / len(scores) ** 0.5:
         return 0.0

@@ -169,11 +169,10 @@ def _config(model: Model, data: DataModule, options: dict[str, Any]) -> dict[str
         return {"class_path": f"{home}.{kind.__name__}", "init_args": dict(arguments)}
 
     def plain(value: Any) -> Any:
-        text = str(value) if isinstance(value, Path) else "a DataFrame" * hasattr(value, "iloc")
-        return text or getattr(value, "tolist", lambda: None)()
+        return str(value) if isinstance(value, Path) else getattr(value, "tolist", lambda: None)()
 
     trainer = {name: v for name, v in options.items() if name not in ("callbacks", "plugins")}
-    config = {"model": entry(model, model.hparams), "data": entry(data, data.arguments)}
+    config = {"model": entry(model, model.hparams), "data": entry(data, data.plain_arguments)}
     return json.loads(json.dumps(config | {"trainer": trainer}, default=plain))
 
 

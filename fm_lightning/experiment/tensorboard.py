@@ -34,7 +34,7 @@ class RunLogger(TensorBoardLogger):
         folder, purged = run.folder.absolute(), first_step + 1 if first_step else None
         super().__init__(folder.parent, "", folder.name, purge_step=purged)
         # TensorBoard shows the first five in alphabetical order, so the data's come last.
-        given = {k: v for k, v in (data.arguments | data.options).items() if not hasattr(v, "iloc")}
+        given = data.plain_arguments | data.options
         self.settings = {"model": type(model).__name__, "data": data.title}
         self.settings |= {f"source/{name}": value for name, value in given.items()}
         self.compared = list(map("/".join, product(("test", "val"), TASKS[data.task].titles)))

@@ -74,7 +74,7 @@ class Categorical(Field):
             vars(self).pop(cached, None)
 
     def labels(self) -> list[str]:
-        return [value.replace(ITEM, " × ") for value in self.vocabulary[:10_000]]
+        return [value.replace(ITEM, " × ") for value in self.vocabulary]
 
     @cached_property
     def _as_array(self) -> pa.Array:

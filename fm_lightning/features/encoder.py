@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -66,6 +67,10 @@ class Encoder:
             (field.extend if extend else field.learn)(field.merge(tallies))
 
         in_parallel(settle, *zip(*tallied, strict=True))
+        for field, _ in tallied:
+            if field.default is not None:  # It raises now, and not when it is first needed.
+                cell = pa.table({field.column: [str(field.default)]})
+                field.encode(Records.located(cell, "`data.fields`, default", np.ones(1, int)))
         return cls({name: field for name, (field, _) in zip(fields, tallied, strict=True)})
 
     @cached_property
@@ -73,6 +78,17 @@ class Encoder:
         """The raw columns that a row must have."""
         fields = sorted(self.as_given.values(), key=lambda it: (it.interacts, it.kind == "list"))
         return list(dict.fromkeys(name for field in fields for name in field.columns))
+
+    @cached_property
+    def defaults(self) -> dict[str, str]:
+        """Those of the columns that rows may lack, and the value that they then have."""
+        given = (each for each in self.as_given.values() if each.default is not None)
+        return {each.column: str(each.default) for each in given}
+
+    @cached_property
+    def breadth(self) -> float:
+        """Its number of fields, where a sparse row's many cells count as one each."""
+        return sum(each.breadth for each in self.fields.values())
 
     @cached_property
     def levels(self) -> list[tuple[str, str]]:
@@ -120,7 +136,7 @@ class Encoder:
             before = torch.isin(indices, indices.new_tensor(self.offsets[singles:])).cumsum(0)
             before = torch.cat([before.new_zeros(1), before])
             unknown, items = (before[stops] - before[starts]).sum(0), (stops - starts).sum(0)
-            listed = [field.kind == "list" for field in self.fields.values()][singles:]
+            listed = [field.has_items for field in self.fields.values()][singles:]
             values = np.where(listed, items, len(rows))  # A smooth number's items are one value.
             counts += zip(unknown.tolist(), values.tolist(), strict=True)
         return counts

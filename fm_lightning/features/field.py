@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from scipy import sparse
 
 from fm_lightning.features.parsing import as_ids, as_numbers
 from fm_lightning.features.records import Records
@@ -31,7 +32,14 @@ class Features(NamedTuple):
     values: np.ndarray | None = None
     """One for each index, or None when all are 1."""
     spans: np.ndarray | None = None
-    """For a list, (rows, 2): where each row's items start and stop. It has at least one."""
+    """For a list, (rows, 2): where each row's items start and stop."""
+
+    @classmethod
+    def of(cls, matrix: sparse.csr_array) -> "Features":
+        """A list, from a matrix with a column for each feature."""
+        bounds = matrix.indptr.astype(np.int64)
+        indices, values = matrix.indices.astype(np.int32), matrix.data.astype(np.float32)
+        return cls(indices, values, np.stack([bounds[:-1], bounds[1:]], 1))
 
     def as_list(self) -> "Features":
         if self.spans is not None:
@@ -57,8 +65,14 @@ class Field(ABC):
     """
 
     column: str
+    default: str | int | float | None = field(default=None, kw_only=True)
+    """The column's value in rows that are scored without it."""
 
     kind: ClassVar[str]
+    has_categories: ClassVar[bool] = True
+    """Whether its features are alternatives, so that their mean can stand for an unknown one."""
+    has_items: ClassVar[bool] = False
+    """Whether each of a row's features is a value of its own, which may be unknown."""
 
     @property
     def multi_valued(self) -> bool:
@@ -86,6 +100,11 @@ class Field(ABC):
         """The number of features, the unknown one included."""
 
     @property
+    def breadth(self) -> float:
+        """How many plain categories it weighs as much as."""
+        return 1
+
+    @property
     def levels(self) -> dict[str, int]:
         """Its features in runs that each get penalties of their own: their names and sizes."""
         return {"": self.size}
@@ -110,6 +129,13 @@ class Field(ABC):
     def labels(self) -> list[str]:
         """What the features after the unknown one stand for, as far as that can be said."""
         return []
+
+    def names(self, name: str) -> list[str]:
+        """One for each of its features, given the field's own."""
+        known = ["(unknown)", *self.labels()]
+        return [
+            f"{name}={each}" for each in [*known, *(f"#{n}" for n in range(len(known), self.size))]
+        ]
 
     def encode(self, records: Records) -> Features:
         """A kind has this of its own, or `reads` and `encode_parsed`."""

@@ -13,11 +13,14 @@ from fm_lightning.features import parsing, times
 from fm_lightning.features.categories import Categorical
 from fm_lightning.features.evidence import CONVINCING, Evidence
 from fm_lightning.features.field import Field
-from fm_lightning.features.lists import List, evident_separator, is_list
+from fm_lightning.features.lists import SEPARATORS, List, evident_separator, is_list
 from fm_lightning.features.numbers import Amount, Bucketed
 from fm_lightning.features.parsing import Reading, as_ids, number_readings, without_blanks
 from fm_lightning.features.records import Column, Records, plain
+from fm_lightning.features.text import Text, is_text
 from fm_lightning.features.times import Hour, TimePart, Weekday
+from fm_lightning.features.vectors import Vector, is_vector, usual_length
+from fm_lightning.features.weighted import Weighted, weighted_separator
 
 ID_NAME = re.compile(
     r"(?<!pa)(?<!b)id$|(^|_)(id|code|key|zip|zipcode|sku|user|item|product|customer|movie|ad"
@@ -73,6 +76,8 @@ def _with_spelling(field: Field, column: Column) -> Field:
         unit = field.unit or _evident_unit(column)
         decimal = field.decimal or parsing.evident_mark(parsing.without_unit(column, unit))
         return replace(field, unit=unit, decimal=decimal)
+    if isinstance(field, Vector):
+        return replace(field, length=field.length or usual_length(column))
     return field
 
 
@@ -82,6 +87,8 @@ def spelt_like(field: Field, other: Field | None) -> Field:
         return replace(field, decimal=other.decimal, unit=other.unit)
     if isinstance(field, TimePart) and isinstance(other, TimePart):
         return replace(field, date_format=other.date_format)
+    if isinstance(field, Vector) and isinstance(other, Vector):
+        return replace(field, length=field.length or other.length)
     return field
 
 
@@ -94,7 +101,7 @@ def infer_fields(column: Column, evidence: Evidence) -> Fields:
     unique = bool(present.all()) and is_unique(column.counts)
     as_id: Fields = {} if unique else {name: Categorical(name)}
     if is_list(column):
-        return {name: List(name)}
+        return {name: _with_numbers(column, "|") or List(name)}
     numbers = _mostly(column, number_readings(column), present)
     if _is_time(column, present, numbers, evidence):
         seconds = times.as_times(column)[present]
@@ -112,9 +119,24 @@ def infer_fields(column: Column, evidence: Evidence) -> Fields:
         return (
             {name: _bucketed(column)} if evidence.of_order(column, numbers) > CONVINCING else as_id
         )
+    if column.values.type != pa.string():
+        return as_id
+    if field := _with_numbers(column, SEPARATORS + " "):
+        return {name: field}
     if separator := evident_separator(column):
         return {name: List(name, separator=separator)}
+    if len(present) > FEW and is_text(column):
+        common = column.counts[present & (column.counts > 4)].sum() > len(column.codes) / 5
+        return {name: Text(name)} | ({f"{name}_id": Categorical(name)} if common else {})
     return as_id
+
+
+def _with_numbers(column: Column, separators: str) -> Field | None:
+    """A vector or a weighted list, if the cells are such."""
+    if is_vector(column):
+        return Vector(column.name)
+    separator = weighted_separator(column, separators)
+    return Weighted(column.name, separator=separator) if separator else None
 
 
 def _bucketed(column: Column) -> Bucketed:

@@ -9,11 +9,29 @@ from fm_lightning.features.categories import Categorical, Cross, Hashed
 from fm_lightning.features.field import Field
 from fm_lightning.features.lists import List
 from fm_lightning.features.numbers import Bucketed, Number
+from fm_lightning.features.sparse import Sparse
+from fm_lightning.features.text import Text
 from fm_lightning.features.times import Day, Hour, Weekday
+from fm_lightning.features.vectors import Vector
+from fm_lightning.features.weighted import Weighted
 
 KINDS: dict[str, type[Field]] = {
     each.kind: each
-    for each in (Categorical, Hashed, Bucketed, Number, List, Hour, Weekday, Day, Cross)
+    for each in (
+        Categorical,
+        Hashed,
+        Bucketed,
+        Number,
+        List,
+        Weighted,
+        Text,
+        Vector,
+        Sparse,
+        Hour,
+        Weekday,
+        Day,
+        Cross,
+    )
 }
 
 Spec = str | dict[str, str | int | float | bool | list[str] | None]
@@ -34,6 +52,7 @@ def _from_settings(name: str, settings: dict[str, Any]) -> Field:
     if kind == "cross":
         columns = settings.pop("columns", None)
         require(isinstance(columns, list) and len(columns) == 2, "columns", columns, "two names")
+        require("default" not in settings, "default", settings.get("default"), "a column's own")
         settings["column"], settings["other"] = map(str, columns)
     settings["column"] = str(settings.get("column", name))
     types: dict[str, Any] = {f.name: f.type for f in dataclasses.fields(KINDS[kind]) if f.init}

@@ -30,7 +30,7 @@ class List(Categorical):
     about as much as one category. An empty list is one blank item.
     """
 
-    kind = "list"
+    kind, has_items = "list", True
 
     separator: str = "|"
     brackets: bool = field(default=True, init=False, repr=False)
@@ -62,7 +62,17 @@ class List(Categorical):
 
     def split(self, column: Column) -> tuple[pa.Array, np.ndarray]:
         """The items of all distinct cells, and how many each has. Blank items do not count."""
-        cells = column.values
+        lists = self.as_lists(column.values)
+        items, owners = as_ids(lists.flatten()), lists.value_parent_indices().to_numpy()
+        present = pc.not_equal(items, "").to_numpy(zero_copy_only=False)
+        lengths = np.bincount(owners[present], minlength=len(lists))
+        if (long := lengths > MOST_ITEMS).any():
+            column.refuse(long, f"a list of over {MOST_ITEMS:,} items. Keep only the latest ones.")
+        present[lists.offsets.to_numpy()[:-1][lengths == 0]] = True
+        return items.filter(present), lengths.clip(min=1)
+
+    def as_lists(self, cells: pa.Array) -> pa.ListArray:
+        """Each cell's items as they are written. Each has at least one, which may be blank."""
         text = cells.cast(pa.string()).fill_null("")
         text = _from_literals(text) if self.brackets else text
         listed = pc.starts_with(text, ITEM)
@@ -71,14 +81,7 @@ class List(Categorical):
         typed = pc.replace_substring(
             text if cells.type == pa.string() else as_ids(cells), self.separator, ITEM
         )
-        lists = pc.split_pattern(pc.if_else(listed, pc.utf8_slice_codeunits(text, 1), typed), ITEM)
-        items, owners = as_ids(lists.flatten()), lists.value_parent_indices().to_numpy()
-        present = pc.not_equal(items, "").to_numpy(zero_copy_only=False)
-        lengths = np.bincount(owners[present], minlength=len(lists))
-        if (long := lengths > MOST_ITEMS).any():
-            column.refuse(long, f"a list of over {MOST_ITEMS:,} items. Keep only the latest ones.")
-        present[lists.offsets.to_numpy()[:-1][lengths == 0]] = True
-        return items.filter(present), lengths.clip(min=1)
+        return pc.split_pattern(pc.if_else(listed, pc.utf8_slice_codeunits(text, 1), typed), ITEM)
 
 
 def _from_literals(text: pa.Array) -> pa.Array:
@@ -109,16 +112,16 @@ def is_list(column: Column) -> bool:
     if column.values.type != pa.string():
         return False
     marked = pc.match_substring_regex(column.values, rf"\||{LITERAL}")
-    return pc.any(pc.starts_with(column.values, ITEM)).as_py() or _share(column, marked) >= 0.05
+    return pc.any(pc.starts_with(column.values, ITEM)).as_py() or share_of(column, marked) >= 0.05
 
 
 def evident_separator(column: Column) -> str | None:
     """The mark, if any, that splits the cells into items which recur in other cells."""
     if column.values.type != pa.string():
         return None
-    numbers = _share(column, pc.match_substring_regex(column.values, r"^[\d ]*$")) >= 0.9
+    numbers = share_of(column, pc.match_substring_regex(column.values, r"^[\d ]*$")) >= 0.9
     for separator in SEPARATORS + " " * numbers:
-        if _share(column, pc.match_substring(column.values, separator)) >= 0.05:
+        if share_of(column, pc.match_substring(column.values, separator)) >= 0.05:
             items, lengths = List(column.name, separator=separator).split(column)
             counts = pc.value_counts(items).field("counts").to_numpy()
             varied = np.ptp(lengths) or len(lengths) > 64  # "Paris, France" among few is one value.
@@ -127,7 +130,7 @@ def evident_separator(column: Column) -> str | None:
     return None
 
 
-def _share(column: Column, marked: pa.Array) -> float:
+def share_of(column: Column, marked: pa.Array) -> float:
     """The share of the rows whose distinct value is marked."""
     rows = column.counts[marked.fill_null(False).to_numpy(zero_copy_only=False)]
     return float(rows.sum() / len(column.codes))

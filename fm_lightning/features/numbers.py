@@ -145,7 +145,7 @@ class Number(Amount):
     With `linear_only` it gets a weight, but takes no part in interactions.
     """
 
-    kind = "number"
+    kind, has_categories = "number", False
 
     scale: str = "standard"
     linear_only: bool = False

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fm_lightning.errors import InputError, suggest
+from fm_lightning.errors import InputError, require, suggest
+from fm_lightning.features.matrices import is_matrix
 
 # Column names are stripped when they are read, so these two cannot clash with any.
 SOURCE, LINE = " source", " line"
@@ -17,10 +18,28 @@ ITEM = "\x1f"
 
 
 class ParseOptions(NamedTuple):
-    """What the user has said about a file, for where its values alone are ambiguous."""
+    """What is known of a file besides its bytes, which alone may be ambiguous."""
 
     decimal: str | None = None
     date_format: str | None = None
+    encoding: str | None = None
+    columns: Sequence[str] = ()
+    """Those of a file with no header."""
+    label: str | None = None
+    """When scoring: the one among them that such a file may lack."""
+    libsvm: bool = False
+    """Whether text files are those of libsvm or libffm."""
+
+    def checked(self, group: str) -> Self:
+        """Messages name the options as those of the group, such as "data."."""
+        require(self.decimal in (None, ".", ","), f"{group}decimal", self.decimal, ". or ,")
+        listed = not isinstance(self.columns, str) and len(set(self.columns)) == len(self.columns)
+        require(listed, f"{group}columns", self.columns, "a list of different names")
+        try:
+            " ".encode(self.encoding or "utf-8")
+        except LookupError:
+            require(False, f"{group}encoding", self.encoding, "one such as cp1252 or utf-16")
+        return self._replace(columns=tuple(str(name).strip() for name in self.columns))
 
 
 @dataclass(frozen=True)
@@ -29,6 +48,8 @@ class Records:
 
     table: pa.Table
     parse_options: ParseOptions = field(default_factory=ParseOptions)
+    repeats: np.ndarray | None = None
+    """While values are counted: how many events each row stands for, if not one."""
 
     @classmethod
     def located(cls, table: pa.Table, source: str, lines: np.ndarray) -> Self:
@@ -49,14 +70,21 @@ class Records:
     def select(self, wanted: Sequence[str], source: object) -> Self:
         """Only the wanted columns, under those names."""
         names = self.names
-        found = [position(names, name, source) for name in wanted]
-        table = self.table.select([*found, self.table.num_columns - 2, self.table.num_columns - 1])
+        table = self.at([position(names, name, source) for name in wanted]).table
         return replace(self, table=table.rename_columns([*wanted, SOURCE, LINE]))
+
+    def at(self, positions: Sequence[int]) -> Self:
+        """Only the columns at those positions."""
+        count = self.table.num_columns
+        return replace(self, table=self.table.select([*positions, count - 2, count - 1]))
 
     def place(self, row: int) -> str:
         return f"{self.table[SOURCE][row]} {self.table[LINE][row]}"
 
     def __getitem__(self, name: str) -> "Column":
+        if is_matrix(self.table[name].type):  # Its rows count as all distinct.
+            rows, ones = np.arange(len(self)), np.ones(len(self), int)
+            return Column(name, self.table[name].combine_chunks(), ones, rows, self)
         cells = by_value(self.table[name])
         values, codes = cells.dictionary, cells.indices.to_numpy()
         counts = np.bincount(codes, minlength=len(values))
@@ -64,6 +92,8 @@ class Records:
             used = counts > 0
             values, counts = values.filter(used), counts[used]
             codes = (used.cumsum(dtype=np.int32) - 1).take(codes)
+        if self.repeats is not None:
+            counts = np.bincount(codes, self.repeats).astype(np.int64)
         return Column(name, values, counts, codes, self)
 
 

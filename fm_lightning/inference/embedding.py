@@ -35,7 +35,7 @@ class Embedder:
             raise InputError(f"{name}'s score is no product of two vectors. Use FM or BayesianFM.")
         self.model, self.parse_options, encoder = model, parse_options, model.encoder
         self.ranker = model.catalogue and Ranker(model.catalogue, encoder)
-        self.sources = find_sheets(rows, encoder.columns)
+        self.sources = find_sheets(rows, encoder.columns, options=parse_options)
         first = self.sources[0]
         self.kept = list(filter(None, first.names))
         self.names, self.columns = [*self.kept, "vector"], present(first, encoder.columns)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fm_lightning.batch import Batch, Rows
 from fm_lightning.data.loader import in_order
-from fm_lightning.data.reading import Source
+from fm_lightning.data.sources import Source
 from fm_lightning.features.records import ParseOptions
 from fm_lightning.inference.scoring import in_eval_mode, read_chunks
 from fm_lightning.models.base import Model

@@ -1,7 +1,7 @@
 """Each kind of field as ONNX nodes. `exporting` checks them against the fields themselves."""
 
 from functools import singledispatch
-from itertools import takewhile
+from itertools import count, product, takewhile
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -14,19 +14,32 @@ from fm_lightning.features.field import UNKNOWN, Field
 from fm_lightning.features.lists import List
 from fm_lightning.features.numbers import Amount, Bucketed, Number
 from fm_lightning.features.records import ITEM
+from fm_lightning.features.text import LETTER, Text
 from fm_lightning.features.times import TimePart
+from fm_lightning.features.vectors import Vector
+from fm_lightning.features.weighted import Weighted
 
-TEXT, NUMBER, TIME, LIST = "text", "number", "time", "list"
+TEXT, NUMBER, TIME, LIST, PAIRS, VECTOR = "text", "number", "time", "list", "pairs", "vector"
 FORMS = {
     TEXT: "Text [batch], trimmed and in Unicode NFC. Integers without '.0'. Missing is ''.",
     NUMBER: "Double [batch]. Missing is NaN.",
     TIME: "Double [batch]: seconds since 1970, UTC. Missing is NaN.",
     LIST: "Text [batch, n]: a row's items, padded with ''.",
+    PAIRS: "Text [batch, n]: a row's items as id:weight, padded with ''.",
+    VECTOR: "Double [batch, length]. Missing is NaN.",
 }
 
 
 def form_of(field: Field) -> str:
-    kinds = {List: LIST, TimePart: TIME, Amount: NUMBER, Field: TEXT}
+    kinds = {
+        Text: TEXT,
+        Weighted: PAIRS,
+        List: LIST,
+        Vector: VECTOR,
+        TimePart: TIME,
+        Amount: NUMBER,
+        Field: TEXT,
+    }
     return next(form for kind, form in kinds.items() if isinstance(field, kind))
 
 
@@ -37,12 +50,13 @@ class Graph:
         self.forms = forms
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
+        self.numbers = count()
 
     def __getattr__(self, operator: str) -> Any:
         def add(*inputs: Any, **attributes: Any) -> str:
             names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
             # Columns' names never begin with a space.
-            output = f" {len(self.nodes)}"
+            output = f" {next(self.numbers)}"
             self.nodes.append(helper.make_node(operator, names, [output], **attributes))
             return output
 
@@ -77,12 +91,31 @@ class Graph:
             text = self.Where(self.Or(*spelt), self.constant(truth), text)
         return text
 
-    def look_up(self, text: str, field: Categorical) -> str:
+    def tokens(self, text: str, pattern: str) -> str:
+        """All matches, along one more axis. There may be none, and blanks fill the rest."""
+        settings = {"mark": 0, "mincharnum": 1, "pad_value": "", "tokenexp": pattern}
+        return self.Tokenizer(text, domain="com.microsoft", **settings)
+
+    def token(self, text: str, pattern: str) -> str:
+        """The first match in each item of a list, or a blank."""
+        blanks = self.Expand(self.constant(""), self.Shape(self.Unsqueeze(text, [2])))
+        return self.Gather(self.Concat(self.tokens(text, pattern), blanks, axis=2), 0, axis=2)
+
+    def look_up(self, text: str, field: Categorical, end: str = "") -> str:
+        """Each text but a blank has that `end` after its value."""
         positions = {value: at for at, value in enumerate(field.vocabulary, 1)}
+        if isinstance(field, Text):  # Only ASCII has been put in lower case.
+            others = {word: at for word, at in positions.items() if not word.isascii()}
+            for form, (word, at) in product((str.capitalize, str.upper), others.items()):
+                if form(word).lower() == word:
+                    positions[form(word).encode().lower().decode()] = at
         for truth in {"true", "false"} & positions.keys():  # Cheaper than `ids`.
             positions |= dict.fromkeys((truth.title(), truth.upper()), positions[truth])
         positions.setdefault("", UNKNOWN)
-        table = {"keys_strings": list(positions), "values_int64s": list(positions.values())}
+        table = {
+            "keys_strings": [each and each + end for each in positions],
+            "values_int64s": list(positions.values()),
+        }
         return self.LabelEncoder(text, domain="ai.onnx.ml", default_int64=UNKNOWN, **table)
 
 
@@ -119,19 +152,64 @@ def _(field: Hashed, graph: Graph) -> Encoded:
 
 @encode.register
 def _(field: List, graph: Graph) -> Encoded:
-    # One more slot holds the blank item that stands for an empty list.
-    present = graph.Cast(graph.Not(graph.blank(field.column)), to=TensorProto.FLOAT)
-    count = graph.ReduceSum(present, [1])
-    empty = graph.Cast(graph.Equal(count, np.float32(0)), to=TensorProto.FLOAT)
-    present = graph.Concat(present, empty, axis=1)
-    blanks = graph.Expand(graph.constant(""), graph.Shape(count))
-    indices = graph.look_up(graph.Concat(field.column, blanks, axis=1), field)
-    # A feature that stands in several slots counts in the first of them.
-    same = graph.Equal(graph.Unsqueeze(indices, [2]), graph.Unsqueeze(indices, [1]))
-    earlier = graph.Trilu(graph.Cast(same, to=TensorProto.FLOAT), -1, upper=0)
-    repeats = graph.ReduceSum(graph.Mul(earlier, graph.Unsqueeze(present, [1])), [2], keepdims=0)
-    first = graph.Relu(graph.Sub(present, repeats))
+    return _as_set(field, graph, field.column)
+
+
+@encode.register
+def _(field: Text, graph: Graph) -> Encoded:
+    # No other locale is on every machine.
+    settings = {"case_change_action": "LOWER", "is_case_sensitive": 1, "locale": "C"}
+    lower = graph.StringNormalizer(field.column, **settings)
+    return _as_set(field, graph, graph.tokens(lower, f"[{LETTER}]+"))
+
+
+@encode.register
+def _(field: Weighted, graph: Graph) -> Encoded:
+    items, present = _with_blank_item(graph, field.column)
+    blank, indices = graph.blank(items), graph.look_up(graph.token(items, "^.*:"), field, ":")
+    texts = graph.Where(blank, graph.constant("0"), graph.token(items, "[^:]+$"))
+    held = graph.Clip(graph.Cast(texts, to=TensorProto.DOUBLE), -field.largest, field.largest)
+    scaled = graph.Cast(graph.Div(held, field.scale), to=TensorProto.FLOAT)
+    same, first = _first_slots(graph, indices, present)
+    values = graph.Unsqueeze(graph.Where(blank, present, scaled), [1])
+    sums = graph.ReduceSum(graph.Mul(same, values), [2], keepdims=0)
+    return Encoded(indices, graph.Mul(first, sums))
+
+
+def _as_set(field: List, graph: Graph, items: str) -> Encoded:
+    items, present = _with_blank_item(graph, items)
+    _, first = _first_slots(graph, indices := graph.look_up(items, field), present)
     return Encoded(indices, graph.Div(first, graph.Sqrt(graph.ReduceSum(first, [1]))))
+
+
+def _with_blank_item(graph: Graph, items: str) -> tuple[str, str]:
+    """One more slot holds the blank that stands for an empty list. Also 1 for each slot in use."""
+    column = graph.Concat(graph.Shape(items, end=1), [1], axis=0)
+    items = graph.Concat(graph.Expand(graph.constant(""), column), items, axis=1)
+    present = graph.Cast(graph.Not(graph.blank(items)), to=TensorProto.FLOAT)
+    empty = graph.Equal(graph.ReduceSum(present, [1]), np.float32(0))
+    slots = graph.Cast(empty, to=TensorProto.FLOAT), graph.Slice(present, [1], [2**31], [1])
+    return items, graph.Concat(*slots, axis=1)
+
+
+def _first_slots(graph: Graph, indices: str, present: str) -> tuple[str, str]:
+    """Which pairs of slots have the same feature, and 1 for the first slot in use of each."""
+    equal = graph.Equal(graph.Unsqueeze(indices, [2]), graph.Unsqueeze(indices, [1]))
+    same = graph.Cast(equal, to=TensorProto.FLOAT)
+    earlier = graph.Mul(graph.Trilu(same, -1, upper=0), graph.Unsqueeze(present, [1]))
+    return same, graph.Relu(graph.Sub(present, graph.ReduceSum(earlier, [2], keepdims=0)))
+
+
+@encode.register
+def _(field: Vector, graph: Graph) -> Encoded:
+    missing = graph.IsNaN(field.column)
+    held = graph.Max(
+        graph.Min(graph.Where(missing, field.mean, field.column), field.high), field.low
+    )
+    scaled = graph.Cast(graph.Div(graph.Sub(held, field.mean), field.scale), to=TensorProto.FLOAT)
+    blank = graph.ReduceMin(graph.Cast(missing, to=TensorProto.FLOAT), [1])
+    values = graph.Concat(blank, scaled, axis=1)
+    return Encoded(graph.Expand(np.arange(field.size), graph.Shape(values)), values)
 
 
 @encode.register

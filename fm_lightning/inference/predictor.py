@@ -11,9 +11,11 @@ import pyarrow as pa
 import torch
 
 from fm_lightning.batch import Rows
-from fm_lightning.data.reading import Source, SourceLike
+from fm_lightning.data.reading import SourceLike
+from fm_lightning.data.sources import Source
 from fm_lightning.errors import InputError, needs_extra, require
-from fm_lightning.features.records import ParseOptions
+from fm_lightning.features.matrices import LIBFFM, LIBSVM
+from fm_lightning.features.records import ParseOptions, plain
 from fm_lightning.inference.embedding import Embedder, SimilarItems
 from fm_lightning.inference.explaining import Explainer
 from fm_lightning.inference.recommending import Recommender
@@ -34,20 +36,26 @@ PathLike = str | os.PathLike[str]
 class Predictor:
     """A trained model with its Encoder. It needs no label, config or training data.
 
-    Rows are a DataFrame, a file or a glob. `decimal` and `date_format` are needed only where
-    their values are ambiguous.
+    Rows are whatever `Table` takes or, for a model of `LibSVM`, its files or a sparse matrix.
+    The options are those of `Table`, and are needed only where a file is ambiguous.
     """
 
     def __init__(
-        self, model: Model, *, decimal: str | None = None, date_format: str | None = None
+        self,
+        model: Model,
+        *,
+        decimal: str | None = None,
+        date_format: str | None = None,
+        encoding: str | None = None,
+        columns: Sequence[str] | None = None,
     ) -> None:
         if not isinstance(model, Model):
             raise InputError("Predictor takes a model. For a checkpoint, use Predictor.load(path).")
         if not model.trained:
             raise InputError("The model has not been trained yet.")
-        require(decimal in (None, ".", ","), "decimal", decimal, ". or ,")
+        given = ParseOptions(decimal, date_format, encoding, columns or ()).checked("")
         prepare_for_forks()
-        self.model, self.parse_options = in_eval_mode(model), ParseOptions(decimal, date_format)
+        self.model, self.parse_options = in_eval_mode(model), _completed(given, model)
         self.counts = np.zeros((len(model.encoder.fields), 2))
         """For each field, its unknown values and all its values in the rows last scored."""
 
@@ -59,6 +67,8 @@ class Predictor:
         decimal: str | None = None,
         date_format: str | None = None,
         device: str = "cpu",
+        encoding: str | None = None,
+        columns: Sequence[str] | None = None,
     ) -> Self:
         """Load a checkpoint of `fit` or of any Trainer, onto "cpu", "cuda" or such as "cuda:1"."""
         gpus = [f"cuda:{at}" for at in range(torch.cuda.device_count() if device != "cpu" else 0)]
@@ -67,7 +77,9 @@ class Predictor:
             str(device) in known, "command.device", device, f"{' or '.join(known)} on this machine"
         )
         model = Model.load_from_checkpoint(path, backend="auto").to(device)
-        return cls(model, decimal=decimal, date_format=date_format)
+        return cls(
+            model, decimal=decimal, date_format=date_format, encoding=encoding, columns=columns
+        )
 
     @property
     def columns(self) -> list[str]:
@@ -83,9 +95,9 @@ class Predictor:
 
     def predict(self, rows: SourceLike) -> np.ndarray:
         """Each row's chance of a click or, for regression, its number."""
-        sources = open_rows(rows, self.model)
-        if is_small(sources[0]):
-            encoded = encode_small(self.model.encoder, sources[0], self.parse_options)
+        sources = open_rows(rows, self.model, self.parse_options)
+        if is_small(first := sources[0]):
+            encoded = encode_small(self.model.encoder, first, self.parse_options)
             scores, self.counts = self._score(encoded)
             return scores
         tables = self._tables(sources, [])
@@ -96,7 +108,7 @@ class Predictor:
         keep = [keep] if isinstance(keep, str) else list(dict.fromkeys(keep or ()))
         if "score" in keep:
             raise InputError("`command.keep` cannot have 'score': it is the output's own column.")
-        sources = open_rows(rows, self.model, keep)
+        sources = open_rows(rows, self.model, self.parse_options, keep)
         scored = counted(self._tables(sources, keep), "scoring")
         return write_table(scored, [*keep, "score"], Path(output), sources)
 
@@ -165,7 +177,8 @@ class Predictor:
 
     def explain(self, rows: SourceLike) -> "DataFrame":
         """`row`, `term` and `contribution`. A row's terms sum to its logit, or its number."""
-        tables = Explainer(self.model).tables(open_rows(rows, self.model), self.parse_options)
+        sources = open_rows(rows, self.model, self.parse_options)
+        tables = Explainer(self.model).tables(sources, self.parse_options)
         return _as_frame(tables, Explainer.NAMES)
 
     def export(self, path: PathLike) -> float:
@@ -178,6 +191,18 @@ class Predictor:
     def warm_start(self) -> Model:
         """A copy of the model that `fit` trains on from here, taking in new values."""
         return deepcopy(self.model)
+
+
+def _completed(options: ParseOptions, model: Model) -> ParseOptions:
+    """Files with no header have the columns of those that it trained on, with or without label."""
+    needed, known = model.encoder.columns, model.provenance.headerless
+    options = options._replace(libsvm=needed in ([LIBSVM], [LIBFFM]))
+    if known and set(needed) <= set(known) and not options.columns:
+        options = options._replace(columns=known)
+    if not options.columns:
+        return options
+    label = plain(model.provenance.options.get("label") or "label")
+    return options._replace(label=next((it for it in options.columns if plain(it) == label), " "))
 
 
 def _as_frame(tables: Iterator[pa.Table], names: Sequence[str]) -> "DataFrame":

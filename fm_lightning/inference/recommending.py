@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from fm_lightning.batch import Rows
+from fm_lightning.data.chunks import as_scalars, join
 from fm_lightning.data.loader import in_order
-from fm_lightning.data.reading import Source, SourceLike, as_scalars, find_sheets, join
+from fm_lightning.data.reading import SourceLike, find_sheets, with_defaults
+from fm_lightning.data.sources import Source
 from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.inferring import names_an_id
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import ParseOptions, Records, by_value, plain, position
 from fm_lightning.inference.pair_encoding import Side, encode_pairs
-from fm_lightning.inference.scoring import outputs_of, read_chunks, refuse_missing
+from fm_lightning.inference.scoring import outputs_of, present, read_chunks, refuse_missing
 from fm_lightning.models.base import Model
 from fm_lightning.nn.interactions import pairwise
 
@@ -43,12 +45,16 @@ class Recommender:
         require_whole(k, "command.k", 1)
         self.model, self.parse_options, self.k = model, parse_options, k
         columns = model.encoder.columns
-        self.queries, listed = find_sheets(queries, columns), find_sheets(items, columns, "items' ")
+        self.queries = find_sheets(queries, columns, options=parse_options)
+        listed = find_sheets(items, columns, "items' ", parse_options)
         self.query_names = list(filter(None, self.queries[0].names))
         item_names = list(filter(None, listed[0].names))
         self.names = [*self.query_names, *item_names, "rank", "score"]
         titles = f"{self.queries[0].title} with {listed[0].title}"
-        refuse_missing(titles, self.names[:-2], columns)
+        defaults = {k: v for k, v in model.encoder.defaults.items() if not present(listed[0], [k])}
+        refuse_missing(
+            titles, [*with_defaults(self.queries, defaults)[0].names, *item_names], columns
+        )
         keys = list(map(plain, self.names))
         if doubled := [name for name in self.names if keys.count(plain(name)) > 1]:
             raise InputError(f"{titles} would have two columns {doubled[0]!r}. Rename or drop one.")
@@ -64,7 +70,9 @@ class Recommender:
         self.sources = [*self.queries, *listed]
         self.seen = None
         if exclude is not None:
-            self.sources += (past := find_sheets(exclude, self.names, "past pairs' "))
+            self.sources += (
+                past := find_sheets(exclude, self.names, "past pairs' ", parse_options)
+            )
             sides = self.query_columns, self.item_columns
             names = list(exclude_on or [self._id(past[0], each) for each in sides])
             require(len(names) == 2, "command.exclude_on", names, "a user's and an item's column")

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from fm_lightning.batch import Rows
-from fm_lightning.data.delimited import without_header
+from fm_lightning.data.chunks import join, regrouped
 from fm_lightning.data.loader import in_order
-from fm_lightning.data.reading import Source, SourceLike, find_sheets, join, regrouped
+from fm_lightning.data.reading import SourceLike, find_sheets, with_defaults
+from fm_lightning.data.sources import Source
 from fm_lightning.errors import InputError, suggest
 from fm_lightning.features.records import ParseOptions, Records, plain
 from fm_lightning.models.base import Model
@@ -31,20 +32,18 @@ def in_eval_mode(module: M) -> M:
     return twin
 
 
-def open_rows(rows: SourceLike, model: Model, kept: Sequence[str] = ()) -> list[Source]:
-    """Open rows for the model. A file with no header may have its label first, or no label."""
+def open_rows(
+    rows: SourceLike, model: Model, options: ParseOptions, kept: Sequence[str] = ()
+) -> list[Source]:
+    """Open rows that have all the model's columns, but for those with a default."""
     if model.catalogue:
         raise InputError(
             "A model of events has no score for a row. Use `recommend`, `similar` or `embed`."
         )
-    needed, known = model.encoder.columns, model.provenance.headerless
-    sources = find_sheets(rows, [*needed, *kept])
-    for source in sources:
-        cells = len(source.names) - (source.names[len(known) :] == [""])
-        if source.layout and set(needed) == set(known[1:]) and len(known) - cells in (0, 1):
-            source.layout = without_header(source.layout, known[-cells:])
-            source.names = list(source.layout.names)
-        refuse_missing(source.title, source.names, needed)
+    encoder = model.encoder
+    sources = find_sheets(rows, [*encoder.columns, *kept], options=options)
+    for source in with_defaults(sources, encoder.defaults):
+        refuse_missing(source.title, source.names, encoder.columns)
     return sources
 
 

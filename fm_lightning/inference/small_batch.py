@@ -7,14 +7,14 @@ numbers are parsed together, and only the others take the way of a large table, 
 from collections.abc import Iterable
 from dataclasses import replace
 from math import isnan
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pyarrow as pa
 
 from fm_lightning.batch import Rows
-from fm_lightning.data.reading import Source, join
+from fm_lightning.data.chunks import join
+from fm_lightning.data.sources import Frame, Source
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Features, Field
 from fm_lightning.features.parsing import as_ids
@@ -25,18 +25,25 @@ TEXTS = ("object", "str", "string")
 SHORT_FLOATS = {"float32", "float16", "Float32", "float[pyarrow]"}
 
 
-def is_small(source: Source) -> bool:
-    return not isinstance(source.data, Path) and 0 < len(source.data) <= MOST_ROWS
+def is_small(source: Source) -> TypeGuard[Frame]:
+    return isinstance(source, Frame) and 0 < len(source.frame) <= MOST_ROWS
 
 
-def encode_small(encoder: Encoder, source: Source, parse_options: ParseOptions) -> Rows:
+def encode_small(encoder: Encoder, source: Frame, parse_options: ParseOptions) -> Rows:
     """The same as `encoder.encode` gives for the source's records."""
-    places = {name: position(source.names, name, source.title) for name in encoder.columns}
-    frame: Any = source.data
+    stored = [name for name in encoder.columns if name not in source.names[source.frame.shape[1] :]]
+    places, frame = (
+        {name: position(source.names, name, source.title) for name in stored},
+        source.frame,
+    )
     cells = dict(zip(places, _cells(frame, places.values()), strict=True))
     plain: dict[tuple[str, type], dict[str, Field]] = {}
     for name, field in encoder.fields.items():
-        if field.reads and (kind := _plain_type(field, cells[field.column])):
+        if (
+            field.reads
+            and field.column in cells
+            and (kind := _plain_type(field, cells[field.column]))
+        ):
             plain.setdefault((field.reads, kind), {})[name] = field
 
     encoded: dict[str, Features] = {}

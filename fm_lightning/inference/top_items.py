@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from fm_lightning.data.reading import SourceLike, find_sheets
+from fm_lightning.data.reading import SourceLike, find_sheets, with_defaults
 from fm_lightning.data.side_tables import find, own_ids
 from fm_lightning.errors import require, require_whole
 from fm_lightning.features.records import ParseOptions
@@ -44,19 +44,23 @@ class TopItems:
         self.model, self.parse_options, self.k = model, parse_options, k
         self.ranker = ranker = Ranker(catalogue, model.encoder)
         pair = user, item = catalogue.id_column("user"), catalogue.id_column("item")
-        self.queries = find_sheets(queries, query_columns(ranker))
+        self.queries = find_sheets(queries, query_columns(ranker), options=parse_options)
         self.sources, first = list(self.queries), self.queries[0]
         refuse_missing(first.title, first.names, [user])
-        self.columns = present(first, query_columns(ranker))
         context = (
             c for name in ranker.names("context") for c in model.encoder.fields[name].columns
         )
         self.kept = present(first, list(dict.fromkeys([user, *context])))
+        self.columns = present(
+            with_defaults(self.queries, model.encoder.defaults)[0], query_columns(ranker)
+        )
         self.names = [*self.kept, item, "rank", "score"]
 
         self.items = Items.of(ranker)
         if items is not None:
-            self.sources += (listed := find_sheets(items, catalogue.items.column_names, "items' "))
+            self.sources += (
+                listed := find_sheets(items, catalogue.items.column_names, "items' ", parse_options)
+            )
             refuse_missing(listed[0].title, listed[0].names, [item])
             records = read_whole(
                 listed, present(listed[0], catalogue.items.column_names), parse_options
@@ -71,7 +75,7 @@ class TopItems:
                 exclude_on,
                 str(list(pair)),
             )
-            self.sources += (past := find_sheets(exclude, pair, "past pairs' "))
+            self.sources += (past := find_sheets(exclude, pair, "past pairs' ", parse_options))
             pairs = [records.table for records, _ in read_chunks(past, pair, (), parse_options)]
             known = pa.concat_tables(pairs, promote_options="permissive") if pairs else pa.table({})
             self.seen = SeenItems(list(pair), known, pa.table({item: self.items.ids}))

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from fm_lightning.data.reading import Source
+from fm_lightning.data.sources import Source
 from fm_lightning.errors import InputError, warn
 from fm_lightning.files import replacing
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from fm_lightning.data.reading import join
+from fm_lightning.data.chunks import join
 from fm_lightning.data.side_tables import find, own_ids
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import Records

@@ -60,7 +60,7 @@ def choose_prior(start: Start, histories: int) -> float:
     """Each pair of fields adds its samples' noise, so many fields, few rows or few clicks hold the
     prior down. Few rows are quick to sample, so there it is raised while a short run gains.
     """
-    encoded, fields = start.encoded, len(start.encoder.fields) + histories
+    encoded, fields = start.encoded, start.encoder.breadth + histories
     rows, clicks = encoded.events(TRAIN), encoded.evidence(TRAIN, start.task.logistic)
     usual = max(2e-4, min(1, (8 / fields) ** 4, (rows / FEW_ROWS) ** 2))
     prior = min(usual, (AFFORDABLE * clicks / fields**2) ** 2)

@@ -32,7 +32,7 @@ def usual_settings(
     Args:
         dense_rate: The rate of the model's dense layers on a large log, if it has any.
     """
-    encoded, fields = data.encoded(encoder), max(2, len(encoder.fields))
+    encoded, fields = data.encoded(encoder), max(2, encoder.breadth)
     rows, clicks = encoded.events(TRAIN), encoded.evidence(TRAIN, data.task == "binary")
     large = data.is_large(cells := encoded.frequencies.sum().item())
     members = MEMBERS * (2 if dense_rate is None and rows * cells <= FEW_CELLS else 1)
@@ -70,7 +70,7 @@ def first_penalties(
 
 
 def vector_pace(encoder: Encoder) -> float:
-    return min(1.0, FEW_FIELDS / len(encoder.fields))
+    return min(1.0, FEW_FIELDS / encoder.breadth)
 
 
 def start_spread(encoder: Encoder, members: int) -> float:

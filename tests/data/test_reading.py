@@ -162,7 +162,7 @@ def test_ids_stay_distinct_and_match_across_formats():
 
 
 def test_chunks_and_cached_runs_give_the_rows_of_one_pass(clean, monkeypatch):
-    monkeypatch.setattr("fm_lightning.data.reading.CHUNK_ROWS", 70)
+    monkeypatch.setattr("fm_lightning.data.chunks.CHUNK_ROWS", 70)
     monkeypatch.setattr("fm_lightning.data.delimited.BLOCK_BYTES", 1000)
     source = FORMS["empty rows"]()
     for _ in range(2):

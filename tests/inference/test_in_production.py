@@ -17,7 +17,7 @@ from processes import run_script
 from samples import BEST, assert_same, clicks, fit, fit_table
 
 from fm_lightning import FM, DeepFM, InputError, Predictor, Table, memory
-from fm_lightning.data import reading
+from fm_lightning.data import sources
 from fm_lightning.features.categories import Categorical
 from fm_lightning.features.kinds import KINDS
 from fm_lightning.inference.onnx_fields import Encoded, encode
@@ -118,8 +118,8 @@ def test_an_input_that_is_cut_short_while_it_is_scored_is_an_error(predictor, mo
             os.truncate(path, len("".join(path.read_text().splitlines(True)[:1500]).encode()))
             yield records
 
-    read = reading.read_delimited
-    monkeypatch.setattr(reading, "read_delimited", cut_short)
+    read = sources.read_delimited
+    monkeypatch.setattr(sources, "read_delimited", cut_short)
     with pytest.raises(InputError, match=r"rows\.csv changed while it was being read"):
         predictor.write_scores("rows.csv", "out.csv")
     assert not Path("out.csv").exists()

@@ -10,7 +10,8 @@ from samples import EVERY_KIND, MODELS, assert_same, clicks, fit
 from sklearn.metrics import roc_auc_score
 
 from fm_lightning import FM, Criteo, DeepFM, MovieLens, Predictor, Table
-from fm_lightning.data.reading import find_sheets, join
+from fm_lightning.data.chunks import join
+from fm_lightning.data.reading import find_sheets
 from fm_lightning.data.splits import TEST
 from fm_lightning.features.records import ParseOptions
 from fm_lightning.inference.small_batch import encode_small
@@ -153,7 +154,7 @@ def test_movielens_and_criteo_checkpoints_say_which_columns_they_need(
 
 
 def test_a_failure_leaves_the_earlier_output_whole(cli, refusal, predict, monkeypatch):
-    monkeypatch.setattr("fm_lightning.data.reading.CHUNK_ROWS", 100)
+    monkeypatch.setattr("fm_lightning.data.chunks.CHUNK_ROWS", 100)
     cli(*predict, "--output", "out.csv")
     before = {path: path.read_bytes() for path in Path().iterdir() if path.name != "rows.csv"}
     with Path("rows.csv").open("a") as file:

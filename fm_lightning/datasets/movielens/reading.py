@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fm_lightning.data.chunks import join
 from fm_lightning.data.delimited import Layout, find_header, read_delimited, refuse_cut_off
-from fm_lightning.data.reading import join
 from fm_lightning.data.side_tables import find, own_ids
 from fm_lightning.datasets.movielens.layouts import GENRES, File, Variant
 from fm_lightning.errors import InputError

@@ -1,6 +1,7 @@
 """Labels and weights, as people write them."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple, Self
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 
 from fm_lightning.batch import Rows
 from fm_lightning.errors import InputError
-from fm_lightning.features.parsing import as_ids, as_numbers
+from fm_lightning.features.parsing import NUMBER, as_ids, as_numbers
 from fm_lightning.features.records import Column
 
 USUAL = (("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"))
@@ -40,7 +41,8 @@ class Classes(NamedTuple):
             pair = max(USUAL, key=lambda pair: sum(counts[text] for text in pair))
             third = len(found) > 2 and counts[pair[0]] and counts[pair[1]]
             if not (third or set(found[:2]) <= set(pair)):
-                raise InputError(f"{has}. Set `data.positive` to the one that is a click.")
+                remedy = "Set `data.positive` to the one that is a click."
+                raise InputError(f"{has}. {_for_numbers(found) or remedy}")
             return cls(*pair)
         wanted = as_ids(pa.array([str(positive)]))[0].as_py().lower()
         # YAML turns `yes` and `no` into `true` and `false`.
@@ -54,8 +56,27 @@ class Classes(NamedTuple):
         """Whether each row is positive."""
         texts = _texts(column)
         if (bad := ~np.isin(texts, self)).any():
-            column.refuse(bad, f"but a label is {self.negative!r} or {self.positive!r}.")
+            problem = f"but a label is {self.negative!r} or {self.positive!r}."
+            column.refuse(bad, f"{problem} {_for_numbers(texts)}".strip())
         return np.asarray(texts == self.positive)[column.codes]
+
+
+def _for_numbers(texts: Iterable[str]) -> str:
+    """What to do with a label of more than two numbers."""
+    if sum(bool(re.match(NUMBER, each.replace(",", "."))) for each in texts) <= 2:
+        return ""
+    return (
+        "For grades, set `data.threshold` to the lowest that is a click. For counts or rates of "
+        "clicks, set `data.trials` to the column of impressions. To predict the number itself, set "
+        "`data.task` regression."
+    )
+
+
+def read_labels(column: Column, classes: Classes | None, threshold: float | None) -> np.ndarray:
+    """Clicks, by their classes or from a threshold up. With neither, they are numbers."""
+    if classes:
+        return classes.read(column)
+    return as_targets(column) if threshold is None else as_targets(column) >= threshold
 
 
 def _texts(column: Column) -> np.ndarray:

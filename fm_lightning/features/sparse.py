@@ -1,0 +1,154 @@
+"""Fields for a sparse matrix, as libsvm files and scikit-learn have. Each takes some columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from fm_lightning.features.field import Features, Field, Tally
+from fm_lightning.features.matrices import FIELD_BITS, LIBFFM, as_matrix
+from fm_lightning.features.records import Records
+
+END = 2**62
+DIRECT = 2**24
+"""Indices within a range this long are looked up in an array, and others in a hash table."""
+MOST_RUNS, MOST_LISTS, PARTS = 100, 2_000_000, 4
+"""A matrix gets a field for each one-hot run of columns, up to so many, and to so many in all
+its rows. Beyond, it gets PARTS fields, since threads share an update by fields."""
+
+
+@dataclass
+class Sparse(Field):
+    """A feature for each index from `low` up to `high` that a training row has.
+
+    Its value is the row's, held within the training rows' largest, over the root of their mean
+    square. So one-hot cells keep their 1. An index with no feature counts for nothing.
+    """
+
+    kind, has_categories, has_items = "sparse", False, True
+
+    low: int = 0
+    high: int = END
+    indices: list[int] = field(default_factory=list, init=False, repr=False)
+    """Counted from `low`."""
+    scales: list[float] = field(default_factory=list, init=False, repr=False)
+    largest: list[float] = field(default_factory=list, init=False, repr=False)
+    cells: float = field(default=1.0, init=False)
+    """How many a training row has, on average."""
+
+    @property
+    def multi_valued(self) -> bool:
+        return True
+
+    @property
+    def size(self) -> int:
+        return 1 + len(self.indices)
+
+    @property
+    def breadth(self) -> float:
+        return max(1.0, self.cells)
+
+    def labels(self) -> list[str]:
+        return [str((self.low + each) % 2**FIELD_BITS) for each in self.indices]
+
+    def own(self, records: Records) -> sparse.csr_array:
+        matrix = as_matrix(records.table[self.column])
+        return matrix[:, min(self.low, matrix.shape[1]) : min(self.high, matrix.shape[1])]
+
+    def tally(self, records: Records) -> Tally:
+        """Its counts are each index's rows, squares and largest size. The index -1 has all rows."""
+        own = self.own(records)
+        sizes = np.abs(own.data)
+        ones = np.ones(len(sizes), np.float32)
+        found = _summed(own.indices, ones, np.square(sizes, dtype=float), sizes)
+        return self.merge([found, Tally(pa.array([-1]), np.array([[len(records), 0, 0]]))])
+
+    def merge(self, tallies: Sequence[Tally]) -> Tally:
+        indices = np.concatenate([each.values for each in tallies])
+        indices, counts = _summed(indices + 1, *np.concatenate([it.counts for it in tallies]).T)
+        return Tally(pc.subtract(indices, 1), counts)
+
+    def learn(self, tally: Tally) -> None:
+        self.indices, self.scales, self.largest = [], [], []
+        self.cells = float(tally.counts[1:, 0].sum() / tally.counts[0, 0])
+        self.extend(tally)
+
+    def extend(self, tally: Tally) -> None:
+        indices = tally.values.to_numpy()
+        new = np.flatnonzero(~np.isin(indices, [-1, *self.indices]))
+        new = new[(-tally.counts[new, 0]).argsort(kind="stable")]  # The common ones lie together.
+        rows, squares, largest = tally.counts[new].T
+        self.indices = self.indices + indices[new].tolist()
+        self.scales = self.scales + np.sqrt(squares / rows).tolist()
+        self.largest = self.largest + largest.tolist()
+        vars(self).pop("_arrays", None)
+
+    @cached_property
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The indices, and each feature's factor and largest size."""
+        factors, largest = np.append(0, 1 / np.array(self.scales)), np.append(0, self.largest)
+        return np.array(self.indices, int), factors.astype("f"), largest.astype("f")
+
+    def encode(self, records: Records) -> Features:
+        own, (known, factors, largest) = self.own(records), self._arrays
+        if (end := known.max(initial=0) + 2) < min(DIRECT, 10 * own.nnz):
+            places = np.zeros(end, np.int32)
+            places[known] = np.arange(1, self.size)
+            found = places.take(own.indices, mode="clip")
+        else:
+            found = (
+                pc.index_in(own.indices.astype(int), pa.array(known)).fill_null(-1).to_numpy() + 1
+            )
+        limits = largest.take(found)
+        values = np.maximum(np.minimum(own.data, limits), -limits) * factors.take(found)
+        bounds = own.indptr.astype(np.int64)
+        return Features(found, values, np.stack([bounds[:-1], bounds[1:]], 1))
+
+
+def _summed(indices: np.ndarray, rows: np.ndarray, squares: np.ndarray, sizes: np.ndarray) -> Tally:
+    """For each distinct index, in ascending order: its rows, its squares and its largest size."""
+    if (end := indices.max(initial=0) + 1) < min(DIRECT, 10 * len(indices)):
+        distinct = np.arange(end)
+    else:
+        distinct, indices = np.unique(indices, return_inverse=True)
+    largest = np.zeros(len(distinct), sizes.dtype)
+    np.maximum.at(largest, indices, sizes)
+    sums = [np.bincount(indices, each, len(distinct)) for each in (rows, squares)]
+    used = sums[0] > 0
+    return Tally(pa.array(distinct[used].astype(int)), np.stack([*sums, largest], 1)[used])
+
+
+def sparse_fields(column: str, sample: Records, rows: int) -> dict[str, Field]:
+    """The fields of a matrix with so many training rows. Together they take every index."""
+    matrix = as_matrix(sample.table[column])
+    if column == LIBFFM:
+        numbers = np.unique(matrix.indices.astype(int) >> FIELD_BITS).tolist()
+        starts = [0, *(number << FIELD_BITS for number in numbers[1:]), END]
+        ranges = zip(numbers, pairwise(starts), strict=False)
+        return {f"field {number}": Sparse(column, *ends) for number, ends in ranges}
+    most = min(MOST_RUNS, MOST_LISTS // rows)
+    cuts = None if np.diff(matrix.indptr).max() > most else _one_hot_runs(matrix, most)
+    if cuts is None:
+        shares = np.arange(1, PARTS) / PARTS
+        cuts = np.unique(np.quantile(matrix.indices[::7], shares).astype(int) + 1).tolist()
+    return {f"from {low}": Sparse(column, low, high) for low, high in pairwise([0, *cuts, END])}
+
+
+def _one_hot_runs(matrix: sparse.csr_array, most: int) -> list[int] | None:
+    """Where runs of columns begin of which no row has two, as one-hot encoders write them."""
+    follows = np.ones(matrix.nnz + 1, bool)
+    follows[matrix.indptr] = False
+    at = np.flatnonzero(follows)
+    before, after = matrix.indices[at - 1], matrix.indices[at]
+    cuts: list[int] = []
+    while len(after):
+        if len(cuts) + 1 >= most:
+            return None
+        cuts.append(int(after.min()))
+        before, after = before[before >= cuts[-1]], after[before >= cuts[-1]]
+    return cuts
