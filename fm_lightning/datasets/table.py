@@ -369,7 +369,7 @@ class Table(DataModule):
         weights = as_weights(sample[self.roles["weight"]]) if "weight" in self.roles else None
         evidence = Evidence(self._labels(sample), weights)
         if is_matrix(sample.table[first := (self.candidates or sample.names)[0]].type):
-            return self.named or sparse_fields(first, sample, self.sizes[TRAIN])
+            return self.named or sparse_fields(first, sample, self.chunks)
         given = self.named, self.candidates, sample
         fields, self.left_out = complete_fields(*given, evidence, self._is_unique)
         if not (fields := self._unless_ignored(fields)):

@@ -133,9 +133,9 @@ class Encoder:
         counts = [(count, len(rows)) for count in is_unknown.sum(0, np.int32).tolist()]
         if rows.lists:
             indices, _, starts, stops, _ = rows.lists
-            before = torch.isin(indices, indices.new_tensor(self.offsets[singles:])).cumsum(0)
-            before = torch.cat([before.new_zeros(1), before])
-            unknown, items = (before[stops] - before[starts]).sum(0), (stops - starts).sum(0)
+            at = torch.from_numpy(np.flatnonzero(np.isin(indices, self.offsets[singles:])))
+            before, after = (torch.searchsorted(at, it.contiguous()) for it in (starts, stops))
+            unknown, items = (after - before).sum(0), (stops - starts).sum(0)
             listed = [field.has_items for field in self.fields.values()][singles:]
             values = np.where(listed, items, len(rows))  # A smooth number's items are one value.
             counts += zip(unknown.tolist(), values.tolist(), strict=True)

@@ -9,7 +9,7 @@ from fm_lightning.features.categories import Categorical, Cross, Hashed
 from fm_lightning.features.field import Field
 from fm_lightning.features.lists import List
 from fm_lightning.features.numbers import Bucketed, Number
-from fm_lightning.features.sparse import Sparse
+from fm_lightning.features.sparse import OneHot, Sparse
 from fm_lightning.features.text import Text
 from fm_lightning.features.times import Day, Hour, Weekday
 from fm_lightning.features.vectors import Vector
@@ -18,19 +18,8 @@ from fm_lightning.features.weighted import Weighted
 KINDS: dict[str, type[Field]] = {
     each.kind: each
     for each in (
-        Categorical,
-        Hashed,
-        Bucketed,
-        Number,
-        List,
-        Weighted,
-        Text,
-        Vector,
-        Sparse,
-        Hour,
-        Weekday,
-        Day,
-        Cross,
+        *(Categorical, Hashed, Cross, Bucketed, Number, Hour, Weekday, Day),
+        *(List, Weighted, Text, Vector, Sparse, OneHot),
     )
 }
 

@@ -1,6 +1,7 @@
 """A sparse matrix as one column of a table: each row is a list of indices and their values."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -41,3 +42,19 @@ def as_matrix(column: pa.Array | pa.ChunkedArray) -> sparse.csr_array:
 def join_matrices(pieces: Sequence[pa.Array]) -> pa.Array:
     widest = max((each.type for each in pieces), key=lambda kind: kind.value_type[0].type.bit_width)
     return pa.concat_arrays([each if each.type == widest else each.cast(widest) for each in pieces])
+
+
+class Grid(NamedTuple):
+    """A matrix whose rows all have as many cells, each with the value 1."""
+
+    indices: np.ndarray
+    """(cells of a row, rows)."""
+    ranges: np.ndarray
+    """(2, cells of a row): the lowest and the highest index at each place."""
+
+
+def as_grid(matrix: sparse.csr_array) -> Grid | None:
+    if not matrix.nnz or np.ptp(np.diff(matrix.indptr)) or not (matrix.data == 1).all():
+        return None
+    by_row = matrix.indices.reshape(matrix.shape[0], -1)
+    return Grid(by_row.T, np.stack([by_row.min(0), by_row.max(0)]))

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, NoReturn, Self
+from functools import cached_property
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import pyarrow as pa
@@ -56,6 +57,11 @@ class Records:
         """Rows from one source, such as "clicks.csv, line", with their numbers there."""
         sources = pa.DictionaryArray.from_arrays(np.zeros(len(lines), np.int32), [source])
         return cls(table.append_column(SOURCE, sources).append_column(LINE, pa.array(lines)))
+
+    @cached_property
+    def derived(self) -> dict[str, Any]:
+        """A place for what several fields work out from one column."""
+        return {}
 
     def __len__(self) -> int:
         return int(self.table.num_rows)

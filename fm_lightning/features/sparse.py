@@ -1,5 +1,6 @@
 """Fields for a sparse matrix, as libsvm files and scikit-learn have. Each takes some columns."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,11 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
+from fm_lightning.errors import InputError
 from fm_lightning.features.field import Features, Field, Tally
-from fm_lightning.features.matrices import FIELD_BITS, LIBFFM, as_matrix
+from fm_lightning.features.matrices import FIELD_BITS, LIBFFM, Grid, as_grid, as_matrix
 from fm_lightning.features.records import Records
 
 END = 2**62
+_MAKING_GRID = threading.Lock()
 DIRECT = 2**24
 """Indices within a range this long are looked up in an array, and others in a hash table."""
 MOST_RUNS, MOST_LISTS, PARTS = 100, 2_000_000, 4
@@ -94,20 +97,66 @@ class Sparse(Field):
         factors, largest = np.append(0, 1 / np.array(self.scales)), np.append(0, self.largest)
         return np.array(self.indices, int), factors.astype("f"), largest.astype("f")
 
-    def encode(self, records: Records) -> Features:
-        own, (known, factors, largest) = self.own(records), self._arrays
-        if (end := known.max(initial=0) + 2) < min(DIRECT, 10 * own.nnz):
+    def find(self, indices: np.ndarray) -> np.ndarray:
+        known = self._arrays[0]
+        if (end := known.max(initial=0) + 3) < min(DIRECT, 10 * len(indices)):
             places = np.zeros(end, np.int32)
-            places[known] = np.arange(1, self.size)
-            found = places.take(own.indices, mode="clip")
-        else:
-            found = (
-                pc.index_in(own.indices.astype(int), pa.array(known)).fill_null(-1).to_numpy() + 1
-            )
+            places[known + 1] = np.arange(1, self.size)
+            return places.take(indices + 1, mode="clip")
+        return pc.index_in(indices.astype(int), pa.array(known)).fill_null(-1).to_numpy() + 1
+
+    def encode(self, records: Records) -> Features:
+        own, (_, factors, largest) = self.own(records), self._arrays
+        found = self.find(own.indices)
         limits = largest.take(found)
         values = np.maximum(np.minimum(own.data, limits), -limits) * factors.take(found)
         bounds = own.indptr.astype(np.int64)
         return Features(found, values, np.stack([bounds[:-1], bounds[1:]], 1))
+
+
+@dataclass
+class OneHot(Sparse):
+    """The same where a row has at most one index, with the value 1. That is far faster."""
+
+    kind, has_categories = "one_hot", True
+
+    @property
+    def multi_valued(self) -> bool:
+        return False
+
+    def chosen(self, records: Records) -> np.ndarray:
+        """Each row's index, counted from `low`, or -1."""
+        if (grid := _grid(records, self.column)) is not None:
+            lows, highs = grid.ranges
+            (places,) = np.nonzero((lows < self.high) & (highs >= self.low))
+            if len(places) == 1 and self.low <= lows[places[0]] and highs[places[0]] < self.high:
+                return grid.indices[places[0]] - self.low
+        own, found = self.own(records), np.full(len(records), -1)
+        counts = np.diff(own.indptr)
+        if (bad := (counts > 1) | (own.sum(1) != counts)).any():
+            raise InputError(
+                f"{records.place(int(bad.argmax()))}: of the indices from {self.low} up to the "
+                "next field, each training row had just one, with the value 1. This has not."
+            )
+        found[counts > 0] = own.indices
+        return found
+
+    def tally(self, records: Records) -> Tally:
+        distinct, counts = pc.value_counts(self.chosen(records)).flatten()
+        rows = np.append(counts, len(records)) * np.append(distinct.to_numpy() >= 0, True)
+        sums = np.column_stack([rows, rows, np.ones(len(rows))])
+        return Tally(pa.array(np.append(distinct, -1)), sums)
+
+    def encode(self, records: Records) -> Features:
+        return Features(self.find(self.chosen(records)))
+
+
+def _grid(records: Records, column: str) -> Grid | None:
+    """All of a matrix's fields ask for it, each on its own thread."""
+    with _MAKING_GRID:
+        if column not in records.derived:
+            records.derived[column] = as_grid(as_matrix(records.table[column]))
+    return records.derived[column]
 
 
 def _summed(indices: np.ndarray, rows: np.ndarray, squares: np.ndarray, sizes: np.ndarray) -> Tally:
@@ -123,9 +172,9 @@ def _summed(indices: np.ndarray, rows: np.ndarray, squares: np.ndarray, sizes: n
     return Tally(pa.array(distinct[used].astype(int)), np.stack([*sums, largest], 1)[used])
 
 
-def sparse_fields(column: str, sample: Records, rows: int) -> dict[str, Field]:
-    """The fields of a matrix with so many training rows. Together they take every index."""
-    matrix = as_matrix(sample.table[column])
+def sparse_fields(column: str, sample: Records, chunks: Sequence[Records]) -> dict[str, Field]:
+    """The fields of a matrix, given some training rows and all rows. They take every index."""
+    matrix, rows = as_matrix(sample.table[column]), sum(map(len, chunks))
     if column == LIBFFM:
         numbers = np.unique(matrix.indices.astype(int) >> FIELD_BITS).tolist()
         starts = [0, *(number << FIELD_BITS for number in numbers[1:]), END]
@@ -133,10 +182,28 @@ def sparse_fields(column: str, sample: Records, rows: int) -> dict[str, Field]:
         return {f"field {number}": Sparse(column, *ends) for number, ends in ranges}
     most = min(MOST_RUNS, MOST_LISTS // rows)
     cuts = None if np.diff(matrix.indptr).max() > most else _one_hot_runs(matrix, most)
-    if cuts is None:
+    kind = Sparse
+    if cuts is None and (cuts := _strictly_one_hot(column, chunks)):
+        kind = OneHot
+    elif cuts is None:
         shares = np.arange(1, PARTS) / PARTS
         cuts = np.unique(np.quantile(matrix.indices[::7], shares).astype(int) + 1).tolist()
-    return {f"from {low}": Sparse(column, low, high) for low, high in pairwise([0, *cuts, END])}
+    return {f"from {low}": kind(column, low, high) for low, high in pairwise([0, *cuts, END])}
+
+
+def _strictly_one_hot(column: str, chunks: Sequence[Records]) -> list[int] | None:
+    """Where the runs after the first begin, if every row has a 1 in each and nothing else."""
+    ranges = []
+    for chunk in chunks:
+        if (grid := as_grid(as_matrix(chunk.table[column]))) is None or len(
+            grid.indices
+        ) > MOST_RUNS:
+            return None
+        ranges.append(grid.ranges)
+    if len({each.shape for each in ranges}) > 1:
+        return None
+    lows, highs = np.min(ranges, 0)[0], np.max(ranges, 0)[1]
+    return lows[1:].tolist() if (highs[:-1] < lows[1:]).all() and len(lows) > 1 else None
 
 
 def _one_hot_runs(matrix: sparse.csr_array, most: int) -> list[int] | None:

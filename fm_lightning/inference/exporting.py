@@ -24,6 +24,7 @@ from fm_lightning.features.lists import List
 from fm_lightning.features.numbers import Amount
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import ITEM, Records
+from fm_lightning.features.sparse import Sparse
 from fm_lightning.features.text import Text
 from fm_lightning.features.times import as_times
 from fm_lightning.features.vectors import Vector
@@ -58,7 +59,7 @@ def export(model: Model, path: Path, predict: Callable[[Any], np.ndarray]) -> fl
         raise InputError(
             "A model of events cannot be exported. `embed` gives vectors for any index."
         )
-    if any(each.kind == "sparse" for each in model.encoder.fields.values()):
+    if any(isinstance(each, Sparse) for each in model.encoder.fields.values()):
         raise InputError(
             "A model of numbered features has no raw columns to export. Use `predict`."
         )

@@ -87,3 +87,22 @@ def test_rows_with_no_fields_are_shared_out_for_the_threads():
     dump_svmlight_file(matrix, np.arange(300) % 2, "a.svm")
     cells = [field.cells for field in fit(FM, LibSVM("a.svm"), epochs=1)[0].encoder.fields.values()]
     np.testing.assert_allclose(cells, [50] * 4, rtol=0.1)
+
+
+def test_a_long_file_that_is_all_one_hot_gets_single_valued_fields(monkeypatch):
+    indices, labels = one_hot()
+    lines = [f"{y} {a}:1 {b}:1 {c}:1" for y, (a, b, c) in zip(labels, indices, strict=True)]
+    Path("a.svm").write_text("\n".join(lines))
+    as_lists, _ = fit(FM, LibSVM("a.svm"), members=1)
+    monkeypatch.setattr("fm_lightning.features.sparse.MOST_LISTS", 1000)
+    fit(FM, LibSVM("a.svm"), members=1)[1].save_checkpoint("a.ckpt")
+    singles = FM.load_from_checkpoint("a.ckpt")
+    assert {field.kind for field in singles.encoder.fields.values()} == {"one_hot"}
+    Path("b.svm").write_text("\n".join([*lines, "1 5:1 99:1"]))
+    for path in ("a.svm", "b.svm"):
+        np.testing.assert_allclose(
+            *(Predictor(it).predict(path) for it in (as_lists, singles)), atol=1e-4
+        )
+    Path("b.svm").write_text("1 0:1 4:1 8:1\n1 0:1 4:1 5:1")
+    with pytest.raises(InputError, match=r"b\.svm, line 2: of the indices from 4"):
+        Predictor(singles).predict("b.svm")
