@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint pytest test-lowest bench accuracy sweep final
+.PHONY: train test lint pytest test-lowest bench accuracy sweep final chain
 
 train: .venv/installed
 	$(BIN)/python train.py fit --config configs/fm_context.yaml
@@ -26,6 +26,9 @@ sweep: .venv/installed
 
 final: .venv/installed
 	$(BIN)/python benchmarks/final.py
+
+chain: .venv/installed
+	$(BIN)/python benchmarks/chain.py
 
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/speed.py

@@ -21,6 +21,7 @@ from fm_lightning import Table, fit
 
 DAYS, FORGET_AFTER, NEW_ADS, LIFE = 30, 5, 40, 8
 SHAPES = {"Few rows for each user": (5000, 4000, 0.0), "With pairs": (10_000, 500, 0.4)}
+SHAPES["With pairs that no one day shows"] = 3000, 1000, 0.6
 """Rows in a day, users, and the spread of the vectors of users and of the ads' topics."""
 
 
@@ -28,7 +29,10 @@ def days(rows, users, spread, seed):
     """Each day brings new ads, which run for up to LIFE days."""
     rng, ads = np.random.default_rng(seed), NEW_ADS * (DAYS + 1 + LIFE)
     of_user, of_ad, of_slot = (rng.normal(0, *it) for it in ((0.8, users), (0.7, ads), (0.4, 6)))
-    topic, tastes, topics = rng.integers(0, 12, ads), *(rng.normal(0, 1, (n, 2)) for n in (users, 12))
+    topic, tastes, topics = (
+        rng.integers(0, 12, ads),
+        *(rng.normal(0, 1, (n, 2)) for n in (users, 12)),
+    )
     for day in range(DAYS + 1):
         ad = rng.integers(day * NEW_ADS, (day + LIFE) * NEW_ADS, rows)
         user, slot = rng.integers(0, users, rows), rng.integers(0, 6, rows)

@@ -11,7 +11,16 @@ from samples import CONFIGS, MODELS, clicks, shop
 from scipy.special import expit
 
 from fm_lightning import Criteo, Interactions, LibSVM, MovieLens, Predictor, Table
-from fm_lightning.cli.commands import embed, explain, export, load, predict, recommend, similar
+from fm_lightning.cli.commands import (
+    embed,
+    evaluate,
+    explain,
+    export,
+    load,
+    predict,
+    recommend,
+    similar,
+)
 from fm_lightning.features.kinds import KINDS
 
 DOCS = CONFIGS.parent / "docs"
@@ -89,6 +98,7 @@ def test_the_extensions_on_the_architecture_page_train_score_and_explain(monkeyp
         Table,
         load,
         predict,
+        evaluate,
         recommend,
         similar,
         embed,

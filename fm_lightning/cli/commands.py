@@ -12,8 +12,10 @@ from fm_lightning.datasets.movielens import MovieLens
 from fm_lightning.errors import InputError
 from fm_lightning.experiment.report import say
 from fm_lightning.inference.embedding import Embedder, SimilarItems
-from fm_lightning.inference.explaining import Explainer
+from fm_lightning.inference.evaluation import OPTIONS
+from fm_lightning.inference.explaining import NO_INTERACTIONS, Explainer
 from fm_lightning.inference.predictor import Predictor
+from fm_lightning.inference.reports import as_text
 from fm_lightning.inference.scoring import open_rows
 from fm_lightning.inference.top_items import TopItems
 from fm_lightning.inference.writing import write_table
@@ -66,15 +68,58 @@ def predict(
         keep: Columns to copy to the output, such as [request_id].
     """
     rows = predictor.write_scores(input, output, keep or ())
-    _show_unknown(predictor)
+    _show_unknown(predictor, predictor.drift)
     say(f"\nWrote {rows:,} scores to {output}.")
+    _show_moved(predictor)
 
 
-def _show_unknown(predictor: Predictor) -> None:
+def evaluate(
+    predictor: Predictor,
+    input: SourceLike,
+    output: str | None = None,
+    against: str | None = None,
+    against_column: str | None = None,
+    by: list[str] | None = None,
+    label: str | None = None,
+    positive: str | int | bool | None = None,
+    threshold: float | None = None,
+    trials: str | None = None,
+    weight: str | None = None,
+    negative_rate: float | None = None,
+    group_by: str | None = None,
+) -> None:
+    """Judge a checkpoint on labelled rows or later events: its metrics, with 95% intervals.
+
+    Args:
+        input: The rows.
+        output: A .html or .json file for the report.
+        against: Another checkpoint, to compare with on the same rows.
+        against_column: A column of someone else's scores, likewise.
+        by: Columns for whose values the metrics are given too, such as [country, device].
+        label: The label's column. This and the options below are by default those of training.
+        positive: The label's value that is a click.
+        threshold: The lowest label that is a click.
+        trials: The column of impressions, if the label is a count of clicks or a rate.
+        weight: A column of row weights. '' is none.
+        negative_rate: The share of its non-clicks that the file kept.
+        group_by: A column, such as the user, whose groups the intervals treat as the units.
+    """
+    options = {name: value for name, value in locals().items() if name in OPTIONS}
+    evaluation = predictor.evaluation(input, against, against_column, by, output, options)
+    say(as_text(evaluation) + f"\nWrote {output}." * bool(output))
+    _show_moved(predictor)
+
+
+def _show_moved(predictor: Predictor) -> None:
+    if moved := predictor.moved:
+        say(f"These fields have moved since training: {', '.join(moved)}.")
+
+
+def _show_unknown(predictor: Predictor, drift: dict[str, float] | None = None) -> None:
     width = max(5, *map(len, predictor.unknown))
-    say(f"{'field':{width}}  unknown")
+    say(f"{'field':{width}}  unknown" + "    drift" * bool(drift))
     for name, share in predictor.unknown.items():
-        say(f"{name:{width}}  {share:7.1%}")
+        say(f"{name:{width}}  {share:7.1%}" + (f"{drift[name]:9.3f}" if drift else ""))
 
 
 def recommend(
@@ -172,10 +217,14 @@ def explain(predictor: Predictor, input: SourceLike, output: str) -> None:
     )
     tables = counted(explainer.tables(sources, predictor.parse_options), "explaining")
     rows = write_table(tables, explainer.NAMES, Path(output), sources) // len(explainer.terms)
-    say("spread  term")
+    say("spread   share  term")
     for term, spread in islice(explainer.importance().items(), 15):
-        say(f"{spread:6.3f}  {term}")
-    say(f"\nThe spread is a term's standard deviation. Wrote {rows:,} rows' terms to {output}.")
+        say(f"{spread:6.3f}  {explainer.share(spread):6.1%}  {term}")
+    whole = "logit" if predictor.model.task.logistic else "prediction"
+    say(f"\nThe spread is a term's standard deviation, and the share is that over the {whole}'s.")
+    if not explainer.has_interactions:
+        say(NO_INTERACTIONS)
+    say(f"Wrote {rows:,} rows' terms to {output}.")
 
 
 def export(predictor: Predictor, output: str) -> None:
@@ -196,9 +245,9 @@ def export(predictor: Predictor, output: str) -> None:
 
 
 def run(command: str, options: Sequence[str]) -> None:
-    function: Any = {f.__name__: f for f in (predict, recommend, similar, embed, explain, export)}[
-        command
-    ]
+    function: Any = {
+        f.__name__: f for f in (predict, evaluate, recommend, similar, embed, explain, export)
+    }[command]
     parser = Parser(prog=f"fm-lightning {command}", description="")
     unused: Any = (
         {"decimal", "date_format", "device", "encoding", "columns"} if function is export else None

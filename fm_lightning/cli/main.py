@@ -19,6 +19,7 @@ COMMANDS = {
     "test": ("training", "Evaluate a checkpoint on the test rows."),
     "tune": ("training", "Search a model's settings, and write the best as a config."),
     "predict": ("commands", "Score raw rows, with a checkpoint and nothing else."),
+    "evaluate": ("commands", "Judge a checkpoint on labelled rows, alone or against another."),
     "recommend": ("commands", "Find the best items for each user."),
     "similar": ("commands", "Find the items that are most like some given ones."),
     "embed": ("commands", "Give queries or items vectors, for any index."),

@@ -88,6 +88,7 @@ class Parser(LightningArgumentParser):
 def with_names_as_text(options: Sequence[str]) -> list[str]:
     """Quote the names in a list of columns, or YAML would turn [no] and [007] into other things."""
     words = [word for it in options for word in (it.split("=", 1) if it[:2] == "--" else [it])]
+    repeated = [at for at, word in enumerate(words[:-1]) if word == "--by"]
     for at in range(1, len(words)):
         option, value = words[at - 1].replace(".init_args", ""), words[at]
         if option in LISTS_OF_COLUMNS and value != "null":
@@ -97,6 +98,8 @@ def with_names_as_text(options: Sequence[str]) -> list[str]:
                 expected = "a name or a list such as [a, b]"
                 raise InputError(f"{option} must be {expected}, not {value!r}.") from None
             words[at] = json.dumps(names, ensure_ascii=False)
+    for at in repeated[1:]:  # Each adds to those before it.
+        words[at] = "--by+"
     return words
 
 

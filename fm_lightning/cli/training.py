@@ -31,8 +31,9 @@ logger = logging.getLogger(__name__)
 
 RECIPE = ["name", "ckpt_path", "patience", "save_minutes", "final"]
 """The arguments of `fit` that are options."""
-SHOWN = {"fit": [*RECIPE, "warm_start"], "tune": ["name", "patience"]}
+SHOWN = {"fit": [*RECIPE, "warm_start", "forget_after"], "tune": ["name", "patience"]}
 EPOCHS = "By default 30, or as many as a BayesianFM's sweeps take, or no limit with `max_steps`."
+FORGETTING = "In a warm start, drop the values that so many in a row have not seen."
 
 
 def run(command: str, options: Sequence[str]) -> None:
@@ -75,6 +76,7 @@ class TrainingCLI(LightningCLI):
         # Every command takes a run's config, and shows only the options that it uses.
         parser.add_function_arguments(fit, skip={"model", "data", "seed_everything", "config"})
         parser.add_argument("--warm_start", type=str | None, help="Start a new run from this file.")
+        parser.add_argument("--forget_after", type=int | None, help=FORGETTING)
         for name in set(SHOWN["fit"]) - set(SHOWN.get(self.command, ["name", "ckpt_path"])):
             parser.set_help(name, None)
         if self.command == "tune":
@@ -154,6 +156,9 @@ class TrainingCLI(LightningCLI):
         config, model = self.config, self.model
         if config.warm_start and not config.ckpt_path:
             model = Model.load_from_checkpoint(config.warm_start, **model.hparams)
+            model.forgetting(config.forget_after)
+        elif config.forget_after is not None and not config.ckpt_path:
+            raise InputError("--forget_after is for a warm start. Give --warm_start too.")
         # LightningCLI has set the seed.
         recipe: Any = {name: config[name] for name in RECIPE} | {"seed_everything": None}
         done = fit(model, self.datamodule, config=self.plain, **recipe, **self.options)

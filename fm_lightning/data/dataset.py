@@ -32,6 +32,8 @@ class DataSet(ABC):
     clip = True
     """Whether predicted numbers stay within the range of the training labels."""
     fields_shown = False
+    changes_fields = False
+    """Whether a warm start may add or drop fields."""
     smooth: bool | None = None
     """Whether neighbouring buckets share features. None is: unless the log is large."""
     defaults: ClassVar[dict[str, Any]] = {}

@@ -100,6 +100,12 @@ class Fingerprint(NamedTuple):
         sample = np.stack([data.features[rare], data.rows[rare]])
         return cls(data.checksum(trained), data.file_sums[used], width, blocks, end, sample)
 
+    @classmethod
+    def of_only(cls, data: HashedRows, trained: np.ndarray) -> Self:
+        """The same, where the other rows of their files were no part of that fit."""
+        whole = [bool(trained[at].all()) for _, at in data.files]
+        return cls.of(data, trained)._replace(files=data.file_sums[whole])
+
     def matches(self, data: HashedRows, chosen: np.ndarray) -> bool:
         """Whether the chosen rows are exactly those that trained."""
         return data.checksum(chosen) == self.trained

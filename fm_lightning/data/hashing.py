@@ -1,20 +1,23 @@
 """A 64-bit hash of each row, which is the same whatever format the row came in."""
 
-import zlib
 from collections.abc import Iterable
 
 import numpy as np
-import pyarrow as pa
 from scipy import sparse
 
 from fm_lightning.features.categories import Categorical
+from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
 from fm_lightning.features.matrices import as_matrix, is_matrix
 from fm_lightning.features.numbers import Amount
-from fm_lightning.features.parsing import as_ids
+from fm_lightning.features.parsing import as_ids, checksums
 from fm_lightning.features.records import Column, Records
 from fm_lightning.features.sparse import Sparse
 from fm_lightning.features.vectors import Vector
+from fm_lightning.threads import in_parallel
+
+HASHED_FIELDS = 16
+"""Only this many fields go into a row's hash. Stored fingerprints depend on the number."""
 
 
 def mix(hashes: np.ndarray) -> np.ndarray:
@@ -42,18 +45,24 @@ def hash_numbers(numbers: np.ndarray) -> np.ndarray:
 
 
 def hash_rows(matrix: sparse.csr_array) -> np.ndarray:
-    cells = matrix.indices.astype(np.uint32) * np.uint32(0x9E3779B1) + matrix.data.view(np.uint32)
-    cells ^= cells >> np.uint32(15)
-    cells *= np.uint32(0x85EBCA6B)
-    sums = np.add.reduceat(np.append(cells, np.uint32(0)), matrix.indptr[:-1], dtype=np.uint64)
-    return mix(sums * (np.diff(matrix.indptr) > 0))
+    """It goes some rows at a time, whose cells stay in the cache."""
+    sums = []
+    for start in range(0, matrix.shape[0], 2048):
+        bounds = matrix.indptr[start : start + 2049]
+        own, cells = slice(bounds[0], bounds[-1]), np.zeros(bounds[-1] - bounds[0] + 1, np.uint32)
+        cells[:-1] = matrix.indices[own]
+        cells *= np.uint32(0x9E3779B1)
+        cells[:-1] += matrix.data[own].view(np.uint32)
+        cells ^= cells >> np.uint32(15)
+        cells *= np.uint32(0x85EBCA6B)
+        sums.append(np.add.reduceat(cells, bounds[:-1] - bounds[0], dtype=np.uint64))
+    return mix(np.concatenate(sums) * (np.diff(matrix.indptr) > 0))
 
 
 def hash_ids(column: Column) -> np.ndarray:
     if is_matrix(column.values.type):
         return hash_rows(as_matrix(column.values))
-    texts = as_ids(column.values).cast(pa.binary()).to_numpy(zero_copy_only=False)
-    return mix(np.fromiter(map(zlib.crc32, texts), np.uint64, len(texts))).take(column.codes)
+    return mix(checksums(as_ids(column.values)).astype(np.uint64)).take(column.codes)
 
 
 def hash_field(field: Field, records: Records) -> np.ndarray:
@@ -69,3 +78,17 @@ def hash_field(field: Field, records: Records) -> np.ndarray:
         return hash_numbers(field.numbers(column)).take(column.codes)
     column = field.keys(records) if isinstance(field, Categorical) else records[field.column]
     return hash_ids(column)
+
+
+def hashed_fields(encoder: Encoder) -> dict[str, Field]:
+    return dict(list(encoder.fields.items())[:HASHED_FIELDS])
+
+
+def hash_records(
+    encoder: Encoder, records: Records, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's hash without its label, and with it."""
+    fields = hashed_fields(encoder).values()
+    cells = in_parallel(hash_field, fields, [records] * len(fields), rows=len(records))
+    features = combine(cells, len(records))
+    return features, mix(features + hash_numbers(labels.astype(np.float32)))

@@ -110,10 +110,16 @@ def contradicting_rate(rows: Rows, usual: float, kept: float, restored: bool) ->
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights.numpy()
     clicks, others = float(weights[clicked].sum()), float(weights[~clicked].sum())
     others *= kept if restored else 1
-    if not (clicks and others and 0 < usual < 1):
+    counts = np.bincount(clicked, minlength=2)
+    return contradiction(np.array([others, clicks]), counts, usual, kept)
+
+
+def contradiction(weights: np.ndarray, rows: np.ndarray, usual: float, kept: float) -> float | None:
+    """The same, given the weights and the numbers of the non-clicks and of the clicks."""
+    if not (weights.all() and 0 < usual < 1):
         return None
-    gap = abs(math.log(clicks / others) - math.log(usual / (1 - usual)))
-    error = math.sqrt(1 / clicked.sum() + 1 / (~clicked).sum())
+    gap = abs(math.log(weights[1] / weights[0]) - math.log(usual / (1 - usual)))
+    error = math.sqrt((1 / rows).sum())
     # Halfway to the odds of a whole log, and more than traffic usually drifts.
     plain = gap - 2 * error > max(math.log(1.5), -math.log(kept) / 2)
-    return clicks / (clicks + others) if plain else None
+    return float(weights[1] / weights.sum()) if plain else None

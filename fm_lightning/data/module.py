@@ -22,20 +22,20 @@ from fm_lightning.data.encoded import Encoded, open_encoded, save_encoded
 from fm_lightning.data.events import Events
 from fm_lightning.data.fingerprints import Fingerprint, HashedRows
 from fm_lightning.data.folds import Folds, with_non_clicks_scaled
+from fm_lightning.data.hashing import hashed_fields
 from fm_lightning.data.loader import EVALUATION_BATCH, Loader, Sweeps, in_order
 from fm_lightning.data.provenance import Provenance, checksum
 from fm_lightning.data.splits import TEST, TRAIN, VAL, SplitMethod, group_keys, hold_out, time_keys
 from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
+from fm_lightning.features.inferring import with_spelling
 from fm_lightning.features.kinds import to_specs
 from fm_lightning.features.numbers import Bucketed
 from fm_lightning.features.records import Records
 from fm_lightning.progress import counted
 
 SAMPLE_ROWS = 50_000
-HASHED_FIELDS = 16
-"""Only this many fields go into a row's hash. Stored fingerprints depend on the number."""
 LARGE_ROWS, LARGE_CELLS = 200_000, 6_000_000
 """Beyond either, a log is large: smooth numbers and members would take long and add little."""
 SMALLEST_BATCH, LARGEST_BATCH = 32, 1024
@@ -75,6 +75,8 @@ class DataModule(DataSet, LightningDataModule):
         self.earlier, self._earlier_encoder = Provenance(), Encoder({})
         self.feed: Feed | None = None
         self.holds_out, self.steps_in_epoch = True, 50
+        self.counted_before: np.ndarray | None = None
+        """The rows whose values the model has counted, if they are not those that it has `seen`."""
         self._encoded: tuple[Encoder, Encoded] | None = None
         self.set_split(batch_size, split, split_by)
 
@@ -152,6 +154,8 @@ class DataModule(DataSet, LightningDataModule):
         hashed, encoded = self.hashed(encoder), self.encoded(encoder)
         trained = self.splits <= (VAL if with_validation else TRAIN)
         fits = self.earlier.fingerprints
+        if list(encoder.fields) != list(self._earlier_encoder.fields) and self.seen.any():
+            fits = [*fits, Fingerprint.of_only(hashed, self.seen)]  # New fields, new hashes.
         if not any(each.matches(hashed, trained) for each in fits):
             fits = [*fits, Fingerprint.of(hashed, trained)]
         rows = fits, encoded.checksum, self.batch_size, checksum(*self.class_names())
@@ -263,7 +267,6 @@ class DataModule(DataSet, LightningDataModule):
 
     def hashed(self, encoder: Encoder) -> HashedRows:
         """The rows' hashes, by the encoder's fields."""
-        fields = dict(list(encoder.fields.items())[:HASHED_FIELDS])
 
         def chunks() -> Iterator[tuple[Records, np.ndarray]]:
             for chunk in self.chunks:
@@ -272,8 +275,14 @@ class DataModule(DataSet, LightningDataModule):
                     labels = np.where(labels, 1, -1) * targets["weights"]
                 yield chunk.select(encoder.columns, self.title), labels
 
-        key = fields, encoder.columns, self.parse_options, self.task, self.target_settings()
-        build = partial(storage.save_hashes, chunks(), fields.values())
+        key = (
+            hashed_fields(encoder),
+            encoder.columns,
+            self.parse_options,
+            self.task,
+            self.target_settings(),
+        )
+        build = partial(storage.save_hashes, chunks(), encoder)
         return storage.open_hashes(self.cache.entry("hashes", key, build))
 
     @cached_property
@@ -287,10 +296,18 @@ class DataModule(DataSet, LightningDataModule):
             yield chunk, self.splits[start : start + len(chunk)]
             start += len(chunk)
 
-    def training_rows(self, what: str) -> Iterator[Records]:
+    def training_rows(self, what: str, uncounted: np.ndarray | None = None) -> Iterator[Records]:
+        """The values of the `uncounted` rows are there, but count 0 times."""
+        start = 0
         for chunk, splits in self._with_splits(what):
             if len(rows := np.flatnonzero(splits == TRAIN)):
-                yield replace(taken := chunk.take(rows), repeats=self.repeats(taken))
+                repeats = self.repeats(
+                    taken := chunk if len(rows) == len(chunk) else chunk.take(rows)
+                )
+                if uncounted is not None and (old := uncounted[start + rows]).any():
+                    repeats = ~old * (1 if repeats is None else repeats)
+                yield replace(taken, repeats=repeats)
+            start += len(chunk)
 
     @cached_property
     def sample(self) -> Records:
@@ -305,9 +322,13 @@ class DataModule(DataSet, LightningDataModule):
     @cached_property
     def fields(self) -> dict[str, Field]:
         fields = self.choose_fields(self.sample)
+        return self.smoothed(fields, len(fields))
+
+    def smoothed(self, fields: dict[str, Field], count: int) -> dict[str, Field]:
+        """Settle whether those are smooth, in a model of so many fields."""
         for each in fields.values():
             if isinstance(each, Bucketed):
-                each.smooth = not self.is_large(len(fields)) if self.smooth is None else self.smooth
+                each.smooth = not self.is_large(count) if self.smooth is None else self.smooth
         return fields
 
     @cached_property
@@ -322,23 +343,50 @@ class DataModule(DataSet, LightningDataModule):
         folder = self.cache.entry("encoder", (self._splits_key, self.fields), build)
         return fitted[0] if fitted else Encoder.from_json((folder / "fields.json").read_text())
 
-    def adopt_fields(self, encoder: Encoder) -> None:
-        """Take a trained model's fields, and refuse them if an option asks for others."""
-        asked, has = to_specs(self.asked_fields(encoder)), to_specs(encoder.fields)
-        differing = [name for name in asked | has if asked.get(name) != has.get(name)]
+    def adopt_fields(self, encoder: Encoder, warm: bool = False) -> None:
+        """Take a trained model's fields. A warm start may add or drop some, but changes none."""
+        asked = self.asked_fields(encoder)
+        theirs, ours = to_specs(encoder.fields), to_specs(asked)
+        names = theirs.keys() & ours if warm and self.changes_fields else theirs | ours
+        differing = sorted(name for name in names if theirs.get(name) != ours.get(name))
         smooth = {name: f.smooth for name, f in encoder.fields.items() if isinstance(f, Bucketed)}
         if differing := differing or [k for k, v in smooth.items() if self.smooth not in (None, v)]:
             other = f"other fields than the options ask for: {', '.join(differing[:10])}"
-            raise InputError(f"The checkpoint's model has {other}. Its fields cannot be changed.")
-        self.fields = encoder.fields
+            remedy = "A warm start of a Table can add a field or drop one, but not change it."
+            raise InputError(f"The checkpoint's model has {other}. {remedy}")
+        if not asked:
+            raise InputError(f"{self.title} has no column to learn from.")
+        added = {
+            k: with_spelling(f, self.sample[f.column]) for k, f in asked.items() if k not in theirs
+        }
+        kept = {name: field for name, field in encoder.as_given.items() if name in asked}
+        self.fields = kept | self.smoothed(added, len(asked))
 
     def asked_fields(self, encoder: Encoder) -> dict[str, Field]:
         return self.fields
 
-    def extended(self, encoder: Encoder) -> Encoder:
-        """That Encoder, with features for the new values of these training rows."""
-        chunks = (it.select(encoder.columns, self.title) for it in self.training_rows("counting"))
-        return Encoder.fit(encoder.as_given, chunks, extend=True)
+    def extended(self, encoder: Encoder, ages: bool, forget_after: int | None) -> Encoder:
+        """That Encoder for a warm start: with these rows' new values, and any new fields.
+
+        Args:
+            ages: Whether it counts as one more warm start.
+        """
+
+        def fitted(fields: dict[str, Field], extend: bool) -> dict[str, Field]:
+            old = self.seen if self.counted_before is None else self.counted_before
+            chunks = self.training_rows("counting", old if extend else None)
+            selected = (each.select(Encoder(fields).columns, self.title) for each in chunks)
+            return Encoder.fit(fields, selected, extend).fields if fields else {}
+
+        self.adopt_fields(encoder, warm=True)
+        kept = {name: copy(field) for name, field in self.fields.items() if name in encoder.fields}
+        for field in kept.values() if ages else ():
+            field.age()
+        kept = fitted(kept, extend=True)
+        for field in kept.values() if forget_after else ():
+            field.forget(forget_after or 0)
+        added = fitted({k: f for k, f in self.fields.items() if k not in kept}, extend=False)
+        return Encoder(self.fields | kept | added)
 
     def encoded(self, encoder: Encoder) -> Encoded:
         if self._encoded is None or self._encoded[0].json != encoder.json:

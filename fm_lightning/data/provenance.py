@@ -28,6 +28,11 @@ class Provenance:
     folded: Sequence[int] = ()
     """Checksums of the sets of rows in which each row is still fresh to one of the members."""
 
+    @property
+    def label(self) -> str:
+        """Its column's name, as far as it is known. A model of ratings has a variant."""
+        return self.options.get("label") or ("rating" if self.variant else "label")
+
     def state(self) -> dict[str, Any]:
         return vars(self) | {"fingerprints": [each.state() for each in self.fingerprints]}
 

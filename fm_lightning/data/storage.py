@@ -1,20 +1,19 @@
 """Raw rows and their hashes, as files that are mapped into memory, not read."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from fm_lightning.data.fingerprints import HashedRows
-from fm_lightning.data.hashing import combine, hash_field, hash_numbers, mix
+from fm_lightning.data.hashing import hash_records
 from fm_lightning.data.provenance import checksum
-from fm_lightning.features.field import Field
+from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.matrices import is_matrix
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import SOURCE, ParseOptions, Records
-from fm_lightning.threads import in_parallel
 
 HASHES = {"features": np.uint64, "rows": np.uint64, "labels": np.float32}
 HEAD_ROWS = 100
@@ -32,15 +31,13 @@ def open_records(folder: Path, parse_options: ParseOptions) -> list[Records]:
 
 
 def save_hashes(
-    chunks: Iterable[tuple[Records, np.ndarray]], fields: Collection[Field], folder: Path
+    chunks: Iterable[tuple[Records, np.ndarray]], encoder: Encoder, folder: Path
 ) -> None:
     """Each chunk is some rows and their labels."""
     starts: list[tuple[str, int]] = []
     done = head = 0
     for records, labels in chunks:
-        cells = in_parallel(hash_field, fields, [records] * len(fields), rows=len(records))
-        features = combine(cells, len(records))
-        arrays = features, mix(features + hash_numbers(labels.astype(np.float32))), labels
+        arrays = *hash_records(encoder, records, labels), labels
         for (name, dtype), array in zip(HASHES.items(), arrays, strict=True):
             with (folder / name).open("ab") as file:
                 file.write(array.astype(dtype).data)

@@ -26,12 +26,13 @@ from fm_lightning.data.labels import (
     read_labels,
 )
 from fm_lightning.data.module import DataModule
+from fm_lightning.data.provenance import Provenance
 from fm_lightning.data.reading import SourceLike, find_sheets, title_of, with_defaults
 from fm_lightning.data.sources import Delimited, Source
 from fm_lightning.data.splits import TEST, TRAIN, VAL, SplitMethod, group_keys
 from fm_lightning.data.trials import DEALT, are_rates, as_impressions
 from fm_lightning.datasets import field_report
-from fm_lightning.errors import InputError, printable, require
+from fm_lightning.errors import InputError, printable, require, warn
 from fm_lightning.features.categories import Cross
 from fm_lightning.features.encoder import MOST_FIELDS, Encoder
 from fm_lightning.features.evidence import Evidence
@@ -82,6 +83,7 @@ class Table(DataModule):
         trials: The column of impressions, if the label is a count of clicks or a rate. '' is none.
     """
 
+    changes_fields = True
     defaults: ClassVar[dict[str, Any]] = {
         **dict.fromkeys(["label", "positive", "weight", "group_by", "split_by", "ignore"]),
         **dict.fromkeys(["decimal", "date_format", "threshold", "trials"]),
@@ -128,6 +130,8 @@ class Table(DataModule):
         self.named = {str(k): from_spec(str(k), spec) for k, spec in (fields or {}).items()}
         self.parse_options = ParseOptions(encoding=encoding, columns=columns or ()).checked("data.")
         self.left_out: list[str] = []
+        self.dropped: list[str] = []
+        """Ignored columns that an old model needs, for its test and to recognize its rows."""
         if ignore is not None:
             names = [ignore] if isinstance(ignore, str | int) else ignore
             self.given["ignore"] = list(map(str, names))
@@ -161,6 +165,13 @@ class Table(DataModule):
                 "The impressions of `data.trials` are the weights. Set no `data.weight`."
             )
 
+    def follow(self, earlier: Provenance, encoder: Encoder) -> None:
+        super().follow(earlier, encoder)
+        kept = Encoder(self._unless_ignored(encoder.fields)).columns
+        if dropped := [name for name in encoder.columns if name not in [*kept, *self.dropped]]:
+            self.dropped += dropped
+            self._forget(*vars(self))
+
     @property
     def negative_rates(self) -> list[float]:
         """The share of non-clicks that each split kept, indexed by TRAIN, VAL and TEST."""
@@ -189,7 +200,11 @@ class Table(DataModule):
         for file, times in Counter(map(Path.resolve, files)).items():
             if times > 1:
                 raise InputError(f"{file} is given twice: a row cannot train and be held out.")
-        return sources
+        has = [plain(name) for name in sources[TRAIN][0].names]
+        for name in (it for it in self.dropped if plain(it) not in has):
+            harm = "so give only rows that it has not trained on. It is tested with blanks there"
+            warn(f"Without the column {name!r} the old model's rows are not recognized, {harm}.")
+        return {k: with_defaults(it, dict.fromkeys(self.dropped, "")) for k, it in sources.items()}
 
     def _own_name(self, name: str, option: str) -> str:
         """A column's name as the first file spells it."""
@@ -228,10 +243,11 @@ class Table(DataModule):
                 if self.roles.get(role) in field.columns:
                     raise InputError(f"`data.fields` cannot use the {role}, {self.roles[role]!r}.")
         for name in self.given.get("ignore", ()):
-            if plain(name) not in map(plain, [*self.inputs[TRAIN][0].names, *self.named]):
+            known = [*self.inputs[TRAIN][0].names, *self.named, *self._earlier_encoder.fields]
+            if plain(name) not in map(plain, [*known, *(self.earlier.options.get("ignore") or ())]):
                 self._own_name(re.sub("_(hour|weekday)$", "", name), "ignore")
         named = [name for field in self.named.values() for name in field.columns]
-        return list(dict.fromkeys([*self.roles.values(), *self.candidates, *named]))
+        return list(dict.fromkeys([*self.roles.values(), *self.candidates, *named, *self.dropped]))
 
     def sources(self) -> tuple[list[Path] | None, object]:
         sources = [source for some in self.inputs.values() for source in some]

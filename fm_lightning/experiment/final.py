@@ -84,12 +84,18 @@ def fit_final(
     Penalties that have followed the weights for long would keep new vectors from ever growing.
     Then the best weights train on instead, for a small part of their epochs.
     """
+    if warm := origin.trained:
+        origin.meet(data)
     done, whole = max(1, best.epochs_done), data.with_all_rows()
+    whole.counted_before = data.seen if warm else data.splits == TRAIN
     alike = not (origin.trained or data.given_splits()) and data.split_method == "random"
     shift = _shift_on_fresh_rows(best, data) / 2 if alike else 0.0  # More rows overfit less.
-    if goes_on := bool(best.field_penalties) and done > 3:
+    if goes_on := bool(best.field_penalties) and done > 3 and not warm:
         origin = deepcopy(best)
-    origin.chosen, origin.field_penalties = best.chosen, best.field_penalties
+        origin.repeats_rows = True
+    origin.chosen, origin.forget_after = best.chosen, best.forget_after
+    if list(origin.encoder.fields) in ([], list(best.encoder.fields)):
+        origin.field_penalties = best.field_penalties
     if resumed := (unfinished := run.checkpoint("final-unfinished")).exists():
         origin.restore(read_checkpoint(unfinished))
     start, rows = origin.prepare(whole, resumed), whole.sizes[TRAIN]

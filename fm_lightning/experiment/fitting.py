@@ -21,12 +21,14 @@ from fm_lightning.experiment import report, trainers
 from fm_lightning.experiment.callbacks import BestAndLast, stopping_on_signals
 from fm_lightning.experiment.devices import describe_device, with_device
 from fm_lightning.experiment.final import final_options, fit_final
+from fm_lightning.experiment.judging import judge
 from fm_lightning.experiment.report import Metrics
 from fm_lightning.experiment.resuming import adopt_settings, find_origin, save_origin
 from fm_lightning.experiment.runs import Run, find_checkpoint, runs_folder, write_config
 from fm_lightning.experiment.tensorboard import RunLogger
 from fm_lightning.experiment.trainers import early_stopping, evaluate, listed, make_trainer
 from fm_lightning.files import replacing
+from fm_lightning.inference.evaluation import against, verdict_sentence
 from fm_lightning.inference.predictor import Predictor
 from fm_lightning.models.base import Model
 from fm_lightning.training.checkpoint import read_checkpoint
@@ -109,7 +111,8 @@ def fit(
     run.metrics = saver.best | {f"chosen/{name}": value for name, value in model.chosen.items()}
     if saver.monitor not in saver.best and not model.trains_on_validation:
         run.metrics |= evaluate(trainer, model, data, "val")
-    run.metrics |= _test(trainer, model, origin, data, options)
+    tested, compared = _test(trainer, model, origin, data, options)
+    run.metrics |= tested
     if trainer.is_global_zero:
         with replacing(run.folder / "metrics.json") as partial:
             partial.write_text(json.dumps(dict(sorted(run.metrics.items())), indent=2) + "\n")
@@ -120,6 +123,9 @@ def fit(
         run.has_final = True
     _job_marker(run, config).unlink(missing_ok=True)
     report.say(report.whereabouts(run, saver.best_step))
+    if compared:
+        run.verdict = compared["verdict"]
+        report.say("\n" + verdict_sentence(model.task, "the old model", compared))
     return run
 
 
@@ -148,16 +154,22 @@ def _train(trainer: Trainer, model: Model, data: DataModule, path: Path | None, 
 
 def _test(
     trainer: Trainer, model: Model, origin: Model, data: DataModule, options: dict[str, Any]
-) -> Metrics:
-    """Test the model beside the one it started from, if that was trained, and show the result."""
+) -> tuple[Metrics, dict[str, Any] | None]:
+    """Test the model, and show it. If it started from a trained one, also compare the two."""
     old, folder = {}, Path(trainer.default_root_dir)
     if origin.trained:
         unwatched = options | {"callbacks": None, "logger": None}
         with warnings.catch_warnings(action="ignore"):  # The new model gives the same warnings.
             old = evaluate(make_trainer(model, unwatched, folder), origin, data, "test")
-    if tested := evaluate(trainer, model, data, "test"):
-        report.say(report.results(model, data, "test", tested, old))
-    return tested | {f"old/{name}": value for name, value in old.items()}
+    if not (tested := evaluate(trainer, model, data, "test")):
+        return {}, None
+    measured = judge([model, origin] if old else [model], data)
+    tested |= report.ends(measured.metrics, "test")
+    report.say(report.results(model, data, "test", tested, old))
+    tested |= {f"old/{name}": value for name, value in old.items()}
+    if not measured.differences:
+        return tested, None
+    return tested | report.ends(measured.differences, "against"), against(model.task, measured)
 
 
 def _config(model: Model, data: DataModule, options: dict[str, Any]) -> dict[str, Any]:
@@ -184,8 +196,11 @@ def settled(config: dict[str, Any], data: DataModule) -> dict[str, Any]:
 
 def _begin(run: Run, config: dict[str, Any], data: DataModule, origin: Model) -> None:
     old = origin.trained and (config.get("warm_start") or str(run.checkpoint("start")))
+    forgets = origin.forget_after if old else None
     save_origin(origin, run)
-    write_config(settled(config, data) | {"warm_start": old or None}, run.config)
+    write_config(
+        settled(config, data) | {"warm_start": old or None, "forget_after": forgets}, run.config
+    )
     if "SLURM_JOB_ID" in os.environ:
         _job_marker(run, config).touch()
 

@@ -10,6 +10,7 @@ from fm_lightning.data.splits import TEST, VAL
 from fm_lightning.errors import printable
 from fm_lightning.experiment.runs import Run
 from fm_lightning.models.base import Model
+from fm_lightning.nn.intervals import Interval
 
 Metrics = dict[str, float]
 MORE = {"normalized_entropy": "normalized entropy", "calibration": "calibration"}
@@ -39,6 +40,9 @@ def results(
     lines.append(" " * 10 + "".join(f"{name:>10}" for name in columns.values()))
     for name, row in ((type(model).__name__, metrics), ("old model", old)):
         lines += [_line(name, row, [f"{stage}/{key}" for key in columns])] if row else []
+        if row and f"{stage}/{model.task.monitor}/low" in row:
+            for title, end in (("  95% from", "low"), ("        to", "high")):
+                lines.append(_line(title, row, [f"{stage}/{key}/{end}" for key in columns]))
     lines.append(_line(model.task.baseline, model.metric_logger.constant, columns))
     more = {name: metrics.get(f"{stage}/{key}") for key, name in MORE.items()}
     if listed := [f"{name} {value:.4f}" for name, value in more.items() if value is not None]:
@@ -52,6 +56,12 @@ def results(
     if f"{stage}/normalized_entropy" in metrics:
         lines[-1] += " Normalized entropy is against the test rows' own."
     return "\n".join(lines)
+
+
+def ends(intervals: dict[str, Interval], group: str) -> Metrics:
+    """Under names such as test/auroc/low."""
+    both = ((name, end) for name, each in intervals.items() for end in each if end != "value")
+    return {f"{group}/{name}/{end}": intervals[name][end] for name, end in both}
 
 
 def _line(name: str, metrics: Metrics, columns: Iterable[str]) -> str:

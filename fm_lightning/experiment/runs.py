@@ -24,6 +24,8 @@ class Run:
     folder: Path
     metrics: dict[str, float] = field(default_factory=dict)
     has_final: bool = False
+    verdict: str | None = None
+    """After a warm start: better, worse or unclear, against the old model on the test rows."""
 
     def checkpoint(self, name: str) -> Path:
         return self.folder / "checkpoints" / f"{name}.ckpt"

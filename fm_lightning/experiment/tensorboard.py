@@ -17,7 +17,7 @@ from fm_lightning.batch import Rows
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.splits import TRAIN
 from fm_lightning.experiment.runs import Run
-from fm_lightning.inference.explaining import Explainer
+from fm_lightning.inference.explaining import NO_INTERACTIONS, Explainer
 from fm_lightning.models.base import Model
 from fm_lightning.nn.tasks import TASKS
 from fm_lightning.training.plots import as_image
@@ -25,6 +25,8 @@ from fm_lightning.training.plots import as_image
 EXPLAINED_ROWS = 1000
 MOST_FIELDS = 40
 MOST_VECTORS = 5000
+LEAST_BRIGHTEST = 25
+"""In percent of the output's spread, so that a pair which hardly matters is dark."""
 
 
 class RunLogger(TensorBoardLogger):
@@ -72,8 +74,9 @@ def _draw_pairs(writer: Any, model: Model, train: Rows, step: int) -> None:
     rows = train.take(torch.arange(0, len(train), len(train) // EXPLAINED_ROWS + 1))
     fields = model.encoder.fields
     names = [name for name in _spreads(Explainer(model, ()), rows) if name in fields][:MOST_FIELDS]
-    spreads = _spreads(Explainer(model, names), rows)
+    spreads = _spreads(explainer := Explainer(model, names), rows)
     grid = np.array([[spreads.get(f"{a} × {b}", np.nan) for a in names] for b in names])
+    grid *= 100 * explainer.share(1)
     if np.isnan(grid).all():
         return
     labels = [name[:24].replace("$", r"\$") for name in names]
@@ -85,8 +88,9 @@ def _draw_pairs(writer: Any, model: Model, train: Rows, step: int) -> None:
         figure.add_axes((left / width, margin / height, wide / width, side / height))
         for left, wide in ((margin, side), (margin + side + 0.15, 0.15))
     )
-    image = axes.imshow(np.fmax(grid, grid.T), vmin=0)
-    figure.colorbar(image, bar, label="standard deviation of the pair's term")
+    image = axes.imshow(np.fmax(grid, grid.T), vmin=0, vmax=max(np.nanmax(grid), LEAST_BRIGHTEST))
+    figure.colorbar(image, bar, label="the pair's spread, in % of the whole output's")
+    axes.set_title("" if explainer.has_interactions else NO_INTERACTIONS, fontsize=9)
     axes.set_xticks(range(len(names)), labels, rotation=90, fontsize=8)
     axes.set_yticks(range(len(names)), labels, fontsize=8)
     writer.add_image("plots/pairs", as_image(figure), step, dataformats="HWC")

@@ -1,8 +1,9 @@
 """Fields that give each value a feature of its own."""
 
+import base64
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import repeat
+from itertools import compress, repeat
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,11 @@ import pyarrow.compute as pc
 
 from fm_lightning.errors import require
 from fm_lightning.features.field import UNKNOWN, Features, Field, Reads, Tally
-from fm_lightning.features.parsing import as_ids
+from fm_lightning.features.parsing import as_ids, checksums
 from fm_lightning.features.records import ITEM, Column, Records
+
+MOST_RARE = 2**17
+"""A field remembers so many rows of values that have no feature yet."""
 
 
 @dataclass
@@ -25,6 +29,10 @@ class Categorical(Field):
 
     min_count: int = 2
     vocabulary: list[str] = field(default_factory=list, init=False, repr=False)
+    rare: str = field(default="", init=False, repr=False)
+    """Packed: the checksum of each rarer value, once for each of its rows. The latest are last."""
+    idle: str = field(default="", init=False, repr=False)
+    """Packed: for each value, how many warm starts in a row have not seen it. Empty is 0."""
 
     def __post_init__(self) -> None:
         require(self.min_count >= 1, "min_count", self.min_count, "at least 1")
@@ -62,14 +70,44 @@ class Categorical(Field):
         return Features(np.fromiter(found, np.int32, len(values)))
 
     def learn(self, tally: Tally) -> None:
-        self.vocabulary = []
+        self.rare = self.idle = ""
+        self._set_vocabulary([])
         self.extend(tally)
 
     def extend(self, tally: Tally) -> None:
-        kept = pa.table(tally._asdict()).filter(tally.counts >= self.min_count)
+        """A value's rows in earlier fits count too, so one that comes once a day gets a feature."""
+        idle, rare = _unpacked(self.idle, self.size), _unpacked(self.rare)
+        values, counts = tally.values, tally.counts.astype(int)
+        if self.vocabulary:
+            idle[found := self.find(values).indices] = 0
+            values, counts = values.filter(found == UNKNOWN), counts[found == UNKNOWN]
+        if len(rare):
+            codes, ordered = checksums(values), np.sort(rare)
+            counts = counts + ordered.searchsorted(codes, "right") - ordered.searchsorted(codes)
+            rare = rare[~np.isin(rare, codes, kind="sort")]
+        few = np.flatnonzero(counts < self.min_count)[-MOST_RARE:]
+        rare = np.append(rare, np.sort(checksums(values.take(few)).repeat(counts[few])))
+        self.rare, self.idle = _packed(rare[-MOST_RARE:]), _packed(idle)
+        kept = pa.table({"values": values, "counts": counts}).filter(counts >= self.min_count)
         # Common values first, so that the rows a batch touches lie close together.
         kept = kept.sort_by([("counts", "descending"), ("values", "ascending")])
-        self.vocabulary = list(dict.fromkeys([*self.vocabulary, *kept["values"].to_numpy()]))
+        self._set_vocabulary(list(dict.fromkeys([*self.vocabulary, *kept["values"].to_numpy()])))
+
+    def age(self) -> None:
+        self.idle = _packed(_unpacked(self.idle, self.size) + 1)
+
+    def forget(self, after: int) -> None:
+        idle = _unpacked(self.idle, self.size)[1:]
+        self._set_vocabulary(list(compress(self.vocabulary, idle < after)))
+        self.idle = _packed(np.append(0, idle[idle < after]))
+
+    def places_in(self, old: Field) -> np.ndarray:
+        assert isinstance(old, Categorical)
+        found = old.find(self._as_array).indices
+        return np.append(UNKNOWN, np.where(found == UNKNOWN, -1, found))
+
+    def _set_vocabulary(self, values: list[str]) -> None:
+        self.vocabulary = values
         for cached in ("_positions", "_as_array"):
             vars(self).pop(cached, None)
 
@@ -105,7 +143,12 @@ class Cross(Categorical):
         texts = as_ids(first.values).take(left), as_ids(second.values).take(right)
         codes = pairs.indices.to_numpy()
         joined = pc.binary_join_element_wise(*texts, ITEM)
-        return replace(first, values=joined, counts=np.bincount(codes), codes=codes)
+        return replace(
+            first,
+            values=joined,
+            counts=np.bincount(codes, records.repeats).astype(int),
+            codes=codes,
+        )
 
 
 @dataclass
@@ -140,6 +183,17 @@ class Hashed(Field):
     def encode_parsed(self, values: np.ndarray) -> Features:
         found = np.where(values == "", UNKNOWN, 1 + hashes(values) % self.buckets)
         return Features(found.astype(np.int32))
+
+
+def _packed(numbers: np.ndarray) -> str:
+    """JSON would take far longer over a list."""
+    return base64.b64encode(numbers.astype("<u4").data).decode() if numbers.any() else ""
+
+
+def _unpacked(text: str, length: int = 0) -> np.ndarray:
+    """With zeros up to that length."""
+    numbers = np.frombuffer(base64.b64decode(text), "<u4")
+    return np.pad(numbers, (0, max(0, length - len(numbers))))
 
 
 def hashes(texts: np.ndarray) -> np.ndarray:

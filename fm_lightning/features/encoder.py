@@ -55,6 +55,8 @@ class Encoder:
         tallied: list[tuple[Field, list[Tally]]] = [(deepcopy(f), []) for f in fields.values()]
 
         def count(records: Records, field: Field, tallies: list[Tally]) -> None:
+            if extend and type(field).extend is Field.extend:
+                return
             tallies.append(field.tally(records))
             # Merging only when the tallies have doubled keeps the whole pass linear.
             if sum(len(each.counts) for each in tallies) > 2 * len(tallies[0].counts) + 2**16:
@@ -64,7 +66,8 @@ class Encoder:
             in_parallel(partial(count, records), *zip(*tallied, strict=True))
 
         def settle(field: Field, tallies: list[Tally]) -> None:
-            (field.extend if extend else field.learn)(field.merge(tallies))
+            if tallies:
+                (field.extend if extend else field.learn)(field.merge(tallies))
 
         in_parallel(settle, *zip(*tallied, strict=True))
         for field, _ in tallied:
@@ -98,6 +101,19 @@ class Encoder:
     @cached_property
     def level_sizes(self) -> list[int]:
         return [size for field in self.fields.values() for size in field.levels.values()]
+
+    def sources_in(self, old: "Encoder") -> tuple[Tensor, Tensor]:
+        """For each feature, the earlier encoder's that it starts from, and whether that is itself.
+
+        A new value was unknown before, so it starts from that feature. A new field's have -1.
+        """
+        offsets, sources, own = dict(zip(old.fields, old.offsets, strict=True)), [], []
+        for name, field in self.fields.items():
+            known = name in old.fields
+            places = field.places_in(old.fields[name]) if known else np.full(field.size, -1)
+            sources.append(offsets[name] + places.clip(min=0) if known else places)
+            own.append(places >= 0)
+        return torch.from_numpy(np.concatenate(sources)), torch.from_numpy(np.concatenate(own))
 
     def encode(self, records: Records) -> Rows:
         encoded = in_parallel(lambda f: f.encode(records), self.fields.values(), rows=len(records))

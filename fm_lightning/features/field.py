@@ -126,6 +126,16 @@ class Field(ABC):
     def extend(self, tally: Tally) -> None:  # noqa: B027
         """Take in the new values of later rows, if this kind can. Old features keep their place."""
 
+    def age(self) -> None:  # noqa: B027
+        """Begin a warm start, which has seen no value yet."""
+
+    def forget(self, after: int) -> None:  # noqa: B027
+        """Drop the values that so many warm starts in a row have not seen."""
+
+    def places_in(self, old: "Field") -> np.ndarray:
+        """For each feature, the same one in an earlier state of this field, or -1."""
+        return np.where(np.arange(self.size) < old.size, np.arange(self.size), -1)
+
     def labels(self) -> list[str]:
         """What the features after the unknown one stand for, as far as that can be said."""
         return []

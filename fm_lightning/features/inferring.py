@@ -65,10 +65,10 @@ def complete_fields(
             taken = any(each.kind == field.kind for each in own.values())
             if not (taken or (own and not isinstance(field, TimePart))):
                 fields[key if key not in fields else f"{key}_"] = field
-    return {key: _with_spelling(f, sample[f.column]) for key, f in fields.items()}, left_out
+    return {key: with_spelling(f, sample[f.column]) for key, f in fields.items()}, left_out
 
 
-def _with_spelling(field: Field, column: Column) -> Field:
+def with_spelling(field: Field, column: Column) -> Field:
     """Note how the training rows are written, which settles later rows that leave it open."""
     if isinstance(field, TimePart):
         return replace(field, date_format=field.date_format or times.evident_format(column))

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import unicodedata
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -40,6 +41,12 @@ def as_ids(values: pa.Array) -> pa.Array:
         text = pc.replace_substring_regex(text, r"^(-?\d+),(\d\d?)$", r"\1.\2")
     truth = pc.is_in(text, CAPITAL_TRUTHS)
     return pc.if_else(truth, pc.ascii_lower(text), text) if truth.true_count else text
+
+
+def checksums(ids: pa.Array) -> np.ndarray:
+    """The CRC-32 of each."""
+    texts = ids.cast(pa.binary()).to_numpy(zero_copy_only=False)
+    return np.fromiter(map(zlib.crc32, texts), np.uint32, len(texts))
 
 
 def _has_marks(text: pa.Array) -> bool:

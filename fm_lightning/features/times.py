@@ -148,6 +148,11 @@ class TimePart(Categorical):
         units = seconds // self.unit + self.shift
         return units % self.period if self.period else units
 
+    def forget(self, after: int) -> None:
+        """An hour or a weekday comes back."""
+        if not self.period:
+            super().forget(after)
+
     def keys(self, records: Records) -> Column:
         column = records[self.column]
         parts = pa.array(self.part(as_times(column, self.date_format)), from_pandas=True)

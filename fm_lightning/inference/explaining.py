@@ -15,6 +15,9 @@ from fm_lightning.inference.scoring import in_eval_mode, read_chunks
 from fm_lightning.models.base import Model
 
 TERMS_AT_A_TIME = 2**20
+NEGLIGIBLE = 0.05
+"""A term whose spread is this share of the output's has a quarter of a percent of its variance."""
+NO_INTERACTIONS = "The model has no interactions to speak of."
 
 
 class Explainer:
@@ -37,7 +40,8 @@ class Explainer:
         pairs = [f"{names[a]} × {names[b]}" for a, b in self.pairs.tolist()]
         self.terms = ["bias", *self.fields, *pairs, *["deep"] * (model.interaction == "other")]
         self.terms += ["clipping"] * model.task.clips
-        self._moments = torch.zeros(3, len(self.terms), dtype=torch.float64)
+        self._moments = torch.zeros(3, len(self.terms) + 2, dtype=torch.float64)
+        """Those of each term, of all interactions together, and of the whole output."""
 
     @torch.no_grad()
     def contributions(self, batch: Batch) -> Tensor:
@@ -63,7 +67,10 @@ class Explainer:
         )
         for batch in in_order(rows, min(size, 4096)):
             terms = self.contributions(batch.to(self.model.device))
-            self._moments += torch.stack([(terms**power).sum(0) for power in range(3)])
+            between = terms[:, 1 + len(self.fields) : len(self.terms) - self.model.task.clips]
+            whole = self.model(batch.to(self.model.device)).detach().cpu()
+            watched = torch.column_stack([terms, between.sum(1), whole])
+            self._moments += torch.stack([(watched**power).sum(0) for power in range(3)])
             yield terms
 
     def tables(self, sources: Sequence[Source], parse_options: ParseOptions) -> Iterator[pa.Table]:
@@ -76,6 +83,18 @@ class Explainer:
 
     def importance(self) -> dict[str, float]:
         """Each term's standard deviation over the rows explained so far, the largest first."""
+        spreads = zip(self.terms[1:], self._spreads[1:-2], strict=True)
+        return dict(sorted(spreads, key=lambda each: -each[1]))
+
+    def share(self, spread: float) -> float:
+        """That standard deviation over the whole output's."""
+        return spread / (self._spreads[-1] or 1)
+
+    @property
+    def has_interactions(self) -> bool:
+        return self.share(self._spreads[-2]) >= NEGLIGIBLE
+
+    @property
+    def _spreads(self) -> list[float]:
         rows, sums, squares = self._moments
-        spreads = (squares / rows - (sums / rows) ** 2).nan_to_num().clamp(min=0).sqrt().tolist()
-        return dict(sorted(zip(self.terms[1:], spreads[1:], strict=True), key=lambda x: -x[1]))
+        return (squares / rows - (sums / rows) ** 2).nan_to_num().clamp(min=0).sqrt().tolist()

@@ -17,9 +17,20 @@ from fm_lightning.errors import InputError, needs_extra, require
 from fm_lightning.features.matrices import LIBFFM, LIBSVM
 from fm_lightning.features.records import ParseOptions, plain
 from fm_lightning.inference.embedding import Embedder, SimilarItems
+from fm_lightning.inference.evaluating_labels import LabelledEvaluation
+from fm_lightning.inference.evaluating_ranking import RankingEvaluation
+from fm_lightning.inference.evaluation import Evaluation, Rival
 from fm_lightning.inference.explaining import Explainer
 from fm_lightning.inference.recommending import Recommender
-from fm_lightning.inference.scoring import in_eval_mode, open_rows, outputs_of, read_chunks
+from fm_lightning.inference.reports import report_path, write_report
+from fm_lightning.inference.scoring import (
+    Watch,
+    in_eval_mode,
+    load_kernels,
+    open_rows,
+    outputs_of,
+    read_chunks,
+)
 from fm_lightning.inference.small_batch import encode_small, is_small
 from fm_lightning.inference.top_items import TopItems
 from fm_lightning.inference.writing import write_table
@@ -58,6 +69,8 @@ class Predictor:
         self.model, self.parse_options = in_eval_mode(model), _completed(given, model)
         self.counts = np.zeros((len(model.encoder.fields), 2))
         """For each field, its unknown values and all its values in the rows last scored."""
+        self._last: Rows | np.ndarray = np.zeros(1)
+        """Those rows, if they were few, or their counts in the bins of the model's Reference."""
 
     @classmethod
     def load(
@@ -93,13 +106,34 @@ class Predictor:
         shares = unknown / values.clip(min=1)
         return dict(zip(self.model.encoder.fields, shares.tolist(), strict=True))
 
+    @property
+    def drift(self) -> dict[str, float]:
+        """For each field, the population stability index of those rows against the training rows.
+
+        A checkpoint of version 0.1.0 has none.
+        """
+        return {name: index for name, index, _ in self._compared()}
+
+    @property
+    def moved(self) -> list[str]:
+        """The fields whose drift is over 0.2, and more than chance explains. The worst first."""
+        return [name for name, _, moved in sorted(self._compared(), key=lambda it: -it[1]) if moved]
+
+    def _compared(self) -> list[tuple[str, float, bool]]:
+        if not (reference := self.model.reference):
+            return []
+        last = self._last
+        counts = reference.count(last) if isinstance(last, Rows) else last
+        index, moved = reference.compare(counts + np.zeros(reference.expected.shape))
+        return list(zip(self.model.encoder.fields, index.tolist(), moved.tolist(), strict=True))
+
     def predict(self, rows: SourceLike) -> np.ndarray:
         """Each row's chance of a click or, for regression, its number."""
         sources = open_rows(rows, self.model, self.parse_options)
         if is_small(first := sources[0]):
             encoded = encode_small(self.model.encoder, first, self.parse_options)
-            scores, self.counts = self._score(encoded)
-            return scores
+            self.counts, self._last = np.array(self.model.encoder.count_unknown(encoded)), encoded
+            return self._scores(encoded)
         tables = self._tables(sources, [])
         return np.concatenate([np.zeros(0), *(table["score"].to_numpy() for table in tables)])
 
@@ -113,21 +147,63 @@ class Predictor:
         return write_table(scored, [*keep, "score"], Path(output), sources)
 
     def _tables(self, sources: list[Source], keep: list[str]) -> Iterator[pa.Table]:
-        total = np.zeros(self.counts.shape)
+        watch = Watch(self.model)
         chunks = read_chunks(sources, self.columns, keep, self.parse_options)
-        no_rows = Rows(torch.zeros(0, len(total), dtype=torch.int32), None).as_batch()
-        if self.model.device.type == "cpu":
-            self.model.table(no_rows)  # The kernels load while the first chunk is read.
+        load_kernels(self.model)  # While the first chunk is read.
         for records, kept in chunks:
-            scores, counts = self._score(self.model.encoder.encode(records))
-            total += counts
-            yield pa.table([*kept.columns, scores], [*keep, "score"])
-        self.counts = total
+            watch.add(rows := self.model.encoder.encode(records))
+            yield pa.table([*kept.columns, self._scores(rows)], [*keep, "score"])
+        self.counts, self._last = watch.unknown, watch.bins
 
-    def _score(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """The scores, and each field's counts of unknown values and of all."""
-        scores = self.model.task.score(outputs_of(self.model, rows))
-        return scores.numpy(), np.array(self.model.encoder.count_unknown(rows))
+    def _scores(self, rows: Rows) -> np.ndarray:
+        return self.model.task.score(outputs_of(self.model, rows)).numpy()
+
+    def evaluate(
+        self,
+        rows: SourceLike,
+        against: "Predictor | PathLike | None" = None,
+        against_column: str | None = None,
+        by: str | Sequence[str] = (),
+        output: PathLike | None = None,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """Measure it on labelled rows or, for ranking, on later events. Intervals are 95%.
+
+        Args:
+            against: Another model, or its checkpoint, to compare with on the same rows.
+            against_column: A column of someone else's scores, likewise.
+            by: Columns for whose values the metrics are given too.
+            output: A .html or .json file for the report.
+            options: Any of `label`, `positive`, `threshold`, `trials`, `weight`, `negative_rate`
+                and `group_by`, as for `Table`. By default they are those of training.
+        """
+        return self.evaluation(rows, against, against_column, by, output, options).report
+
+    def evaluation(
+        self, rows: SourceLike, against: Any, column: str | None, by: Any, output: Any, options: Any
+    ) -> Evaluation:
+        """What `evaluate` takes its result from, given its arguments."""
+        if against is not None and column is not None:
+            raise InputError("Give `command.against` or `command.against_column`, not both.")
+        name = (
+            str(against) if isinstance(against, str | os.PathLike) else column or "the other model"
+        )
+        if isinstance(against, str | os.PathLike):
+            against = Predictor.load(against, device=str(self.model.device))
+        rival = Rival(name, against and against.model, column)
+        slices = list(dict.fromkeys([by] if isinstance(by, str) else by or ()))
+        kind = RankingEvaluation if self.model.catalogue else LabelledEvaluation
+        evaluation = kind(self.model, self.parse_options, rows, rival, slices, options)
+        path = output and report_path(output, evaluation.sources)
+        evaluation.run(in_full=bool(path) and path.suffix.lower() == ".html")
+        self.counts, self._last = evaluation.watch.unknown, evaluation.watch.bins
+        drift = {name: {"psi": index, "moved": moved} for name, index, moved in self._compared()}
+        evaluation.report["drift"] = {
+            k: it | {"unknown": self.unknown[k]} for k, it in drift.items()
+        }
+        if path:
+            write_report(evaluation, path)
+        return evaluation
 
     def recommend(
         self,
@@ -188,9 +264,13 @@ class Predictor:
 
         return export(self.model, Path(path).expanduser(), self.predict)
 
-    def warm_start(self) -> Model:
-        """A copy of the model that `fit` trains on from here, taking in new values."""
-        return deepcopy(self.model)
+    def warm_start(self, forget_after: int | None = None) -> Model:
+        """A copy of the model that `fit` trains on from here, taking in new values.
+
+        Args:
+            forget_after: Drop the values that so many warm starts in a row have not seen.
+        """
+        return deepcopy(self.model).forgetting(forget_after)
 
 
 def _completed(options: ParseOptions, model: Model) -> ParseOptions:
@@ -201,7 +281,7 @@ def _completed(options: ParseOptions, model: Model) -> ParseOptions:
         options = options._replace(columns=known)
     if not options.columns:
         return options
-    label = plain(model.provenance.options.get("label") or "label")
+    label = plain(model.provenance.label)
     return options._replace(label=next((it for it in options.columns if plain(it) == label), " "))
 
 

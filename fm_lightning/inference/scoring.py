@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -89,6 +90,25 @@ def read_chunks(
     wanted = list(dict.fromkeys([*needed, *kept]))
     chunks = regrouped(chain.from_iterable(source.read(wanted) for source in sources))
     return map(joined, one_ahead(chunks) if sources[0].files else chunks)
+
+
+class Watch:
+    """What is noted of rows as they are scored: their unknown values, and their distribution."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.bins = model, np.zeros(1)
+        self.unknown = np.zeros((len(model.encoder.fields), 2))
+
+    def add(self, rows: Rows) -> None:
+        self.unknown += self.model.encoder.count_unknown(rows)
+        if self.model.reference:
+            self.bins = self.bins + self.model.reference.count(rows)
+
+
+def load_kernels(model: Model) -> None:
+    if model.device.type == "cpu":
+        no_rows = torch.zeros(0, len(model.encoder.fields), dtype=torch.int32)
+        model.table(Rows(no_rows, None).as_batch())
 
 
 @torch.no_grad()

@@ -27,13 +27,17 @@ def write_table(
     write = {".csv": _write_csv, ".parquet": _write_parquet}.get(path.suffix.lower())
     if write is None:
         raise InputError(f"`command.output` must end in .csv or .parquet, not {path.name!r}.")
-    if path.exists() and any(path.samefile(file) for source in inputs for file in source.files):
-        raise InputError(f"`command.output` {path} is an input, and would be overwritten.")
+    refuse_overwriting(path, inputs)
     try:
         with replacing(path) as partial:
             return write(tables, names, partial)
     except pa.ArrowException as error:
         raise InputError(f"The kept columns cannot be written to {path}: {error}.") from None
+
+
+def refuse_overwriting(path: Path, inputs: Iterable[Source]) -> None:
+    if path.exists() and any(path.samefile(file) for source in inputs for file in source.files):
+        raise InputError(f"`command.output` {path} is an input, and would be overwritten.")
 
 
 def _write_csv(tables: Iterable[pa.Table], names: Sequence[str], path: Path) -> int:

@@ -130,6 +130,8 @@ class GradientModel(Model):
         elif start.kind == "warm" and self.optimizer_state:
             old = {"state": deepcopy(self.optimizer_state)}
             optimizer.load_state_dict(optimizer.state_dict() | old)
+        if start.kind == "warm":
+            self.adapter.begin_warm_start()
         if start.log:
             require(
                 self.trainer.world_size == 1,
@@ -173,6 +175,8 @@ class GradientModel(Model):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         if self.adapter and self.cursor.epoch and not self.cursor.row:
             self.adapter.adapt()
+        if self.adapter and self.adapter.chain and not self.trainer.global_step:
+            self.adapter.chain.revive_vectors()
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         if self.trainer.world_size > 1:

@@ -4,6 +4,7 @@ import math
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -13,6 +14,7 @@ from torchmetrics.utilities import dim_zero_cat
 BINS = 2**17
 """The bins are evenly spaced in logit / (4 + |logit|): 0.00006 wide at 0, and 0.002 at ±20."""
 TOP = 10
+GAINS = 1 / np.log2(np.arange(2, TOP + 2))
 
 
 class BinaryMetrics(Metric):
@@ -141,6 +143,16 @@ class Ranked(NamedTuple):
     """(users,): how many items are."""
     catalogue: int
 
+    def by_user(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each one's NDCG and recall."""
+        hits, relevant = self.hits.numpy(), self.relevant.numpy()
+        return hits @ GAINS[: hits.shape[1]] / ideal_gains(relevant), hits.sum(1) / relevant
+
+
+def ideal_gains(relevant: np.ndarray) -> np.ndarray:
+    """The DCG of the best lists that users with so many relevant items could get."""
+    return GAINS.cumsum()[relevant.clip(max=TOP) - 1]
+
 
 class RankingMetrics(Metric):
     """NDCG and recall as means over users, and the share of the catalogue that anyone is shown."""
@@ -155,11 +167,8 @@ class RankingMetrics(Metric):
         self.add_state("shown", [], "cat")
 
     def update(self, ranked: Ranked) -> None:
-        items, hits, relevant, self.catalogue = ranked
-        gains = 1 / torch.arange(2, TOP + 2, dtype=torch.float64).log2()
-        ndcg = hits.double() @ gains[: hits.shape[1]] / gains.cumsum(0)[relevant.clamp(max=TOP) - 1]
-        terms = torch.ones_like(ndcg), ndcg, hits.sum(1) / relevant.double()
-        self.sums += torch.stack(terms).sum(1).to(self.sums)
+        (items, _, _, self.catalogue), (ndcgs, recalls) = ranked, ranked.by_user()
+        self.sums += self.sums.new_tensor([len(ndcgs), ndcgs.sum(), recalls.sum()])
         self.shown.append(items[items >= 0].unique())
 
     def compute(self) -> dict[str, float]:

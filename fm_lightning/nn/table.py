@@ -1,7 +1,6 @@
 """The table: a weight and a vector for each feature. This is the kernels' definition."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -104,20 +103,6 @@ class EmbeddingTable(nn.Module):
         """
         least = (rate * (self.pace if part else 1) * curvatures).square()
         squares[1 + part].clamp_(min=least[:, None].to(self.bias))
-
-    def grown_from(self, old: "EmbeddingTable") -> tuple[Tensor, Tensor]:
-        """For each row, the smaller table's row for its value, and whether that was its own.
-
-        A value that is new was unknown before, so it comes from its field's first feature.
-        """
-        own = [torch.arange(now) < then for then, now in zip(old.sizes, self.sizes, strict=True)]
-        starts = accumulate(old.sizes[:-1], initial=0)
-        places = (torch.arange(len(it)) for it in own)
-        rows = [
-            n + at.where(it, at % self.members)
-            for n, at, it in zip(starts, places, own, strict=True)
-        ]
-        return torch.cat(rows), torch.cat(own)
 
     def gather(self, indices: Tensor, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The weights w_i x_i and the vectors v_i x_i of these features, outside training."""

@@ -12,6 +12,7 @@ from fm_lightning.data.splits import VAL
 from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.nn.sensitivity import Sensitivities, sensitivities
 from fm_lightning.threads import on_one_thread
+from fm_lightning.training.chain import Chain
 from fm_lightning.training.network import Network
 from fm_lightning.training.penalties import level_terms, stepped
 from fm_lightning.training.settings import PENALTIES, rounded
@@ -54,6 +55,8 @@ class Adapter:
         """That of a row's loss, where nothing is known of the row."""
         if start.folds:
             self.frequencies = start.folds.frequencies(start.encoder.size).flatten()
+        follows = model.builds_on_earlier and model.adapts and PENALTIES[0] in model.chosen
+        self.chain = Chain(model, start) if follows else None
 
     def state(self) -> dict[str, Any]:
         return {"slowdown": self.slowdown, "loss": self.loss}
@@ -61,6 +64,7 @@ class Adapter:
     def set_rates(self) -> None:
         for group, name in zip(self.optimizer.param_groups, RATES, strict=True):
             chosen = self.model.chosen.get(name, 0.0) * self.slowdown
+            chosen *= self.chain.dense_share if self.chain and name != RATES[0] else 1
             group["lr"] = self.model.given.get(name, chosen)
 
     def set_penalties(self, share: float = 1.0) -> None:
@@ -68,7 +72,11 @@ class Adapter:
         own = (
             model.field_penalties.get(k) or [model.settings[k]] * len(self.sizes) for k in PENALTIES
         )
-        penalties = (share * torch.tensor(list(own)).T).repeat_interleave(self.sizes, 0)
+        own_share = self.chain.penalty_share if self.chain else share
+        shares = torch.tensor(
+            [own_share if k in model.field_penalties else share for k in PENALTIES]
+        )
+        penalties = (shares * torch.tensor(list(own)).T).repeat_interleave(self.sizes, 0)
         table.set_penalties(penalties, self.frequencies)
         # A step that has a feature at all has it in at least one row.
         met = self.frequencies.clamp(min=1 / size)
@@ -79,12 +87,22 @@ class Adapter:
                 squares, rate = self.optimizer.adagrad()[0], model.settings["learning_rate"]
                 table.limit_steps(part, squares, rate, curvatures)
 
+    def begin_warm_start(self) -> None:
+        if self.chain:
+            squares, rate = self.optimizer.adagrad()[0], self.model.settings["learning_rate"]
+            self.chain.set_steps(squares, rate, self.curvature)
+            self._steady_bias()
+
+    def _steady_bias(self) -> None:
+        squares, rate = self.optimizer.adagrad()[0], self.model.settings["learning_rate"]
+        squares[0].fill_((rate * self.curvature / BIAS_STEP) ** 2)
+
     def adapt(self) -> None:
         model = self.model
         if self.start.log and self.start.data.holds_out:
             return self._slow_down(RANKING_DECAY)
         slows = model.adapts and not model.chosen.keys().isdisjoint(RATES)
-        if not (self.start.data.holds_out and (slows or model.field_penalties)):
+        if not (self.start.data.holds_out and (slows or model.field_penalties)) or self.chain:
             return
         model.eval()
         with on_one_thread():  # So that their number makes no difference.
@@ -99,8 +117,7 @@ class Adapter:
         model.chosen = model.chosen | {name: rounded(value) for name, value in usual.items()}
         self.set_penalties()
         if model.field_penalties:  # The wild first steps would slow the bias down for good.
-            squares, rate = self.optimizer.adagrad()[0], model.settings["learning_rate"]
-            squares[0].fill_((rate * self.curvature / BIAS_STEP) ** 2)
+            self._steady_bias()
 
     def _slow_down(self, factor: float) -> None:
         self.slowdown *= factor

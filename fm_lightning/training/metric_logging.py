@@ -36,6 +36,8 @@ class MetricLogger(nn.Module):
         self.held_out = task.metrics()
         self.constant: dict[str, float] = {}
         """The metrics of the task's baseline, on the rows that were last evaluated."""
+        self.by_user = np.zeros((2, 0))
+        """For ranking: the NDCG and recall of each user who was last evaluated."""
         self._steps: list[Step] = []
 
     def add_step(self, step: Step, alone: bool) -> None:
@@ -83,9 +85,12 @@ class MetricLogger(nn.Module):
             self.grouped.update(outputs, batch.labels, batch.weights, batch.groups)
 
     def add_ranked(self, ranked: Iterable[tuple[Ranked, Ranked]]) -> None:
+        by_user = []
         for best, popular in ranked:
+            by_user.append(best.by_user())
             self.held_out.update(best)
             self.guessed.update(popular)
+        self.by_user = np.concatenate(by_user, 1)
 
     def log_held_out(self, model: LightningModule, stage: str, loader: Any) -> None:
         metrics, histogram = _finish(self.held_out, keep_all=stage == "test")

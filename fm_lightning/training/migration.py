@@ -19,6 +19,7 @@ def migrate_format_1(stored: dict[str, Any]) -> None:
     task = "regression" if regression else "binary"
     stored |= {"task": [task, offset, scale, constant], "stepper": stored.pop("sampler", {})}
     stored |= {"field_penalties": {}, "adapts": False, "catalogue": None}
+    stored |= {"experience": None, "warm": [False, None], "reference": None}
     # Of what the data meant, format 1 has only what the link shows.
     rate = 1.0 if regression else float(f"{math.exp(offset):.12g}")
     stored["provenance"] = {

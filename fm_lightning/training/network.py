@@ -16,12 +16,14 @@ from fm_lightning.batch import Batch, Cursor
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.provenance import Provenance
 from fm_lightning.errors import InputError, require, require_whole
+from fm_lightning.features.drift import Reference
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.memory import memory_limit, table_bytes
 from fm_lightning.nn.table import EmbeddingTable, Lookup
 from fm_lightning.nn.tasks import TASKS, Binary, Task
 from fm_lightning.ranking.catalogue import Catalogue
 from fm_lightning.training import checkpoint as stored
+from fm_lightning.training.warm_start import Experience
 
 USUAL_RANK, MOST_RANK = 16, 512
 ON_THE_CPU = " Or set `trainer.accelerator` cpu."
@@ -42,6 +44,10 @@ class Network(LightningModule, ABC):
     """Whether the validation rows train too, and nothing is validated."""
     penalty_share = 1.0
     """A factor on all penalties, with which a fit on more rows keeps their prior."""
+    repeats_rows = False
+    """Whether the next fit only finishes the last one, and so has its rows again."""
+    forget_after: int | None = None
+    """A warm start drops the values that so many in a row have not seen."""
     table: EmbeddingTable
 
     def __init_subclass__(cls) -> None:
@@ -70,6 +76,11 @@ class Network(LightningModule, ABC):
         """For l2_linear and l2_factors, unless given: one for each level of each field."""
         self.catalogue: Catalogue | None = None
         """If it ranks: its users and items."""
+        self.experience: Experience | None = None
+        self.builds_on_earlier = False
+        """Whether its experience includes earlier rows than the last fit's."""
+        self.reference: Reference | None = None
+        """How the last fit's rows were distributed. Format 1 has none, and neither has ranking."""
         self.adapts = True
         """Whether its chosen settings follow the held-out rows. Those of format 1 do not."""
         self.optimizer_state: dict[int, dict[str, Tensor]] = {}
@@ -155,6 +166,13 @@ class Network(LightningModule, ABC):
         if self.trained and data.task != self.task.name:
             raise InputError(f"The model was not trained for `data.task` {data.task}.")
 
+    def forgetting(self, after: int | None) -> Self:
+        """Set `forget_after` for the next warm start."""
+        if after is not None:
+            require_whole(after, "command.forget_after", 1)
+        self.forget_after = after
+        return self
+
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -171,6 +189,9 @@ class Network(LightningModule, ABC):
             "chosen": self.chosen,
             "field_penalties": self.field_penalties,
             "adapts": self.adapts,
+            "experience": self.experience and list(self.experience),
+            "warm": [self.builds_on_earlier, self.forget_after],
+            "reference": self.reference and self.reference.state(),
             "catalogue": self.catalogue and self.catalogue.state,
             "provenance": self.provenance.state(),
             "cursor": [self.cursor.seed, self.cursor.epoch, self.cursor.row],
@@ -189,6 +210,9 @@ class Network(LightningModule, ABC):
             self.field_penalties = dict(ours["field_penalties"])
             self.catalogue = ours["catalogue"] and Catalogue.of(ours["catalogue"])
             self.adapts = bool(ours["adapts"])
+            self.experience = ours["experience"] and Experience(*ours["experience"])
+            self.builds_on_earlier, self.forget_after = ours["warm"]
+            self.reference = ours["reference"] and Reference.restored(ours["reference"], encoder)
             self.cursor.seed, self.cursor.epoch, self.cursor.row = map(int, ours["cursor"])
             self.optimizer_state = checkpoint.get("optimizer_states", [{"state": {}}])[0]["state"]
         self.build(encoder)

@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fm_lightning.backends import choose_backend
 from fm_lightning.batch import Rows
@@ -15,12 +16,14 @@ from fm_lightning.data.module import DataModule
 from fm_lightning.data.provenance import Provenance
 from fm_lightning.data.splits import TEST, TRAIN, VAL
 from fm_lightning.errors import InputError, require
+from fm_lightning.features.drift import Reference
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.nn.tasks import TASKS, Ranking, Task
 from fm_lightning.ranking import fields as ranking_fields
 from fm_lightning.ranking.held_out import HeldOut
 from fm_lightning.ranking.log import EventLog
 from fm_lightning.training.network import Network, refuse_if_too_large
+from fm_lightning.training.warm_start import Experience, carry_layers, carry_levels, carry_table
 
 Kind = Literal["fresh", "resumed", "warm"]
 
@@ -47,9 +50,10 @@ class Start:
         kind: Kind = "resumed" if resumed else "warm" if model.trained else "fresh"
         if data.task == "ranking":
             return cls._for_ranking(model, data, kind)
-        if model.trained:
-            data.adopt_fields(model.encoder)
-            encoder = model.encoder if resumed else data.extended(model.encoder)
+        if resumed:
+            data.adopt_fields(encoder := model.encoder)
+        elif model.trained:
+            encoder = data.extended(model.encoder, not model.repeats_rows, model.forget_after)
         else:
             encoder = data.encoder
         least = encoder.size * model.members, model.rank, choose_backend("torch")
@@ -81,6 +85,9 @@ class Start:
                 f"{type(model).__name__} cannot learn from events with no label. Use FM."
             )
         require(model.members == 1, "model.members", model.members, "1 for ranking")
+        require(
+            not model.forget_after, "command.forget_after", model.forget_after, "unset for ranking"
+        )
         encoder, old = model.encoder, model.catalogue
         if old:
             ranking_fields.refuse_other_fields(data, encoder)
@@ -111,20 +118,41 @@ class Start:
     def build_weights(self, model: Network) -> None:
         """Give the model new weights or, in a warm start, its own with rows for the new values."""
         model.chosen, model.catalogue = self.chosen, self.log.ranker.catalogue if self.log else None
-        if self.kind != "warm":
-            return model.build(self.encoder)
-        old, weights = model.table, model.state_dict()
+        old, weights = model.encoder, model.state_dict()
         model.build(self.encoder)
-        sources, own = model.table.grown_from(old)
+        sources, own = self.encoder.sources_in(old if self.kind == "warm" else Encoder({}))
+        if self.kind != "resumed" and not self.log:
+            self._note_rows(model, sources, own)
+        if self.kind != "warm":
+            return
+        states = model.optimizer_state
         for at, name in ((1, "table.linear"), (2, "table.factors")):
-            weights[name] = weights[name][sources]
-            if state := model.optimizer_state.get(at):
-                model.optimizer_state[at] = state | {"sum": state["sum"][sources] * own[:, None]}
+            weights[name] = carry_table(weights[name], sources, model.members)
+            if at in states:
+                squares = carry_table(states[at]["sum"], sources.where(own, -1), model.members)
+                states[at] = states[at] | {"sum": squares}
+        if list(old.fields) != list(self.encoder.fields):
+            carry_layers(model, weights, old)
+            model.optimizer_state = {at: state for at, state in states.items() if at < 3}
+        model.field_penalties = {
+            name: carry_levels(each, old, self.encoder)
+            for name, each in model.field_penalties.items()
+        }
         # Under another negative rate, the scores stay as they were.
         shift = (model.task.offset - self.task.offset) / self.task.scale
         model.load_state_dict(weights | {"table.bias": weights["table.bias"] + shift})
         model.task = self.task
-        return None
+
+    def _note_rows(self, model: Network, sources: Tensor, own: Tensor) -> None:
+        """Add this fit's rows to what the model knows of those that it has learned from."""
+        rows = self.encoded.events(TRAIN) + self.cross_validates * self.encoded.events(VAL)
+        these = Experience(self.encoded.frequencies * rows, rows, rows * model.penalty_share)
+        earlier = None if model.repeats_rows else model.experience
+        model.experience = earlier.carried(sources, own).plus(these) if earlier else these
+        model.builds_on_earlier = earlier is not None
+        known = own & (not model.repeats_rows)
+        training = self.encoded.splits[TRAIN], self.encoded.frequencies, self.data.negative_rate
+        model.reference = Reference.of(self.encoder, *training, known)
 
 
 def _fitted_task(

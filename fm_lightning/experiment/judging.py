@@ -1,0 +1,37 @@
+"""The test at the end of a fit: its metrics' intervals and, for a warm start, the verdict."""
+
+import numpy as np
+import torch
+
+from fm_lightning.data.module import DataModule
+from fm_lightning.data.splits import TEST
+from fm_lightning.inference.evaluating_ranking import measure_users
+from fm_lightning.inference.scoring import in_eval_mode, outputs_of
+from fm_lightning.inference.spool import EXACT_ROWS, Spool
+from fm_lightning.models.base import Model
+from fm_lightning.nn.intervals import GROUPS, Measured, Scored, measure
+
+
+def judge(models: list[Model], data: DataModule) -> Measured:
+    """Of the first model, and against any second. Both have just been tested."""
+    if data.task == "ranking":
+        own = [each.metric_logger.by_user for each in models]
+        return measure_users(*np.stack([it for it in own if it.shape == own[0].shape], 1))
+    encoded = [data.encoded(each.encoder) for each in models]
+    with Spool() as spool:
+        for start in range(0, data.sizes[TEST], EXACT_ROWS):
+            rows = [each.splits[TEST].take(slice(start, start + EXACT_ROWS)) for each in encoded]
+            pairs = zip(map(in_eval_mode, models), rows, strict=True)
+            outputs = torch.stack(
+                [it.task.clipped(outputs_of(it, own).double()) for it, own in pairs]
+            )
+            labels, weights, groups = rows[0].labels, rows[0].weights, rows[0].groups
+            spool.add(
+                Scored(
+                    outputs.numpy(),
+                    np.asarray(labels, float),
+                    np.ones(len(rows[0])) if weights is None else weights.double().numpy(),
+                    None if groups is None else groups.numpy() % GROUPS,
+                )
+            )
+        return measure(spool.parts, data.task, encoded[0].counted)

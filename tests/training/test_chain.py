@@ -1,0 +1,123 @@
+"""A long chain of warm starts."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from lightning.pytorch.callbacks import LambdaCallback
+from samples import MODELS, clicks, fit, trainer
+
+import fm_lightning
+from fm_lightning import FM, InputError, Predictor, Table
+
+
+def day(number, **more):
+    """Its own two ads, a steady one, and a visitor who comes once."""
+    frame = clicks(200, seed=number)[["item", "price", "clicked"]]
+    ads = np.resize([f"a{number}", f"b{number}", "steady"], 200)
+    return frame.assign(ad=ads, user=["daily", *"xy" * 99, f"once {number}"], **more)
+
+
+def trained(model, frame, **options):
+    data = Table(frame, "clicked", fields={"user": {"kind": "categorical", "min_count": 3}})
+    return fm_lightning.fit(model, data, logger=False, **{"max_epochs": 1} | options).predictor
+
+
+def test_rare_values_earn_a_row_and_values_that_are_gone_are_forgotten():
+    predictor, known = trained(FM(members=2), day(0), max_epochs=9, patience=None), []
+    for number in range(1, 4):
+        predictor = trained(predictor.warm_start(forget_after=2), day(number))
+        known.append(
+            {
+                name: sorted(predictor.model.encoder.fields[name].vocabulary)
+                for name in ("ad", "user")
+            }
+        )
+    assert [each["user"] for each in known] == [["x", "y"], *[["daily", "x", "y"]] * 2]
+    assert known[0]["ad"] == ["a0", "a1", "b0", "b1", "steady"]
+    assert known[2]["ad"] == ["a2", "a3", "b2", "b3", "steady"]
+    assert "once" not in predictor.model.encoder.json
+
+
+def test_rows_that_come_again_are_not_counted_again():
+    frames = [
+        clicks(600, seed=n).assign(user=[f"{n} {at // 2}" if at > 9 else "x" for at in range(600)])
+        for n in range(2)
+    ]
+    predictor = trained(trained(FM(members=1), frames[0]).warm_start(), pd.concat(frames))
+    assert predictor.model.encoder.fields["user"].vocabulary == ["x"]
+
+
+def test_the_memory_of_rare_values_is_bounded(monkeypatch):
+    monkeypatch.setattr("fm_lightning.features.categories.MOST_RARE", 30)
+    data = Table(clicks(600), "clicked", fields={"request": "categorical"})
+    assert len(data.encoder.fields["request"].rare) == 30 * 4 * 4 / 3
+
+
+def first_scores(model, data, rows):
+    seen = []
+    watch = LambdaCallback(on_train_start=lambda _, it: seen.append(Predictor(it).predict(rows)))
+    trainer(max_epochs=1, callbacks=watch).fit(model, data)
+    return seen[0]
+
+
+@pytest.mark.parametrize("kind", [each for each in MODELS if not each.sweeps_per_epoch])
+def test_forgetting_and_adding_a_field_change_no_other_score(kind):
+    old = Predictor(fit(kind, Table(day(0), "clicked"), members=2, epochs=1)[0])
+    later = day(1, colour=np.resize(["red", "blue"], 200))
+    rows, data = later[later.ad == "steady"], Table(later, fields={"colour": "categorical"})
+    scores = first_scores(model := old.warm_start(forget_after=1), data, rows)
+    np.testing.assert_allclose(
+        scores, old.predict(rows), atol=0.02 if kind.__name__ == "DCNv2" else 1e-6
+    )
+    assert "a0" not in model.encoder.fields["ad"].vocabulary
+    assert "colour" in Predictor(model).columns
+
+
+@pytest.mark.parametrize("kind", ["DeepFM", "BayesianFM"])
+def test_a_field_is_dropped_and_the_run_ends_with_a_verdict(cli, kind):
+    pd.concat([clicks(400), clicks(400, seed=1)]).to_csv("both.csv", index=False)
+    clicks(400).to_csv("old.csv", index=False)
+    quick = "--trainer.max_epochs=1", "--name=a"
+    cli(
+        "fit",
+        "--model",
+        kind,
+        "--data=Table",
+        "--data.path=old.csv",
+        "--data.label=clicked",
+        *quick,
+    )
+    warm = (
+        "fit",
+        "--data=Table",
+        "--data.path=both.csv",
+        "--warm_start=best",
+        "--forget_after=3",
+        *quick,
+    )
+    printed = cli(*warm, "--data.ignore=item", "--final=true").out
+    assert "may have trained on 400 of them" in printed
+    assert printed.splitlines()[-1].startswith("Verdict against the old model: ")
+    assert "item" not in Predictor.load("runs/a/version_1/checkpoints/final.ckpt").columns
+    metrics = json.loads(Path("runs/a/version_1/metrics.json").read_text())
+    assert (
+        metrics["against/bce/low"]
+        < metrics["test/bce"] - metrics["old/test/bce"]
+        < metrics["against/bce/high"]
+    )
+    assert metrics["test/auroc/low"] < metrics["test/auroc"] < metrics["test/auroc/high"]
+
+
+def test_a_column_that_is_gone_can_be_dropped():
+    old = trained(FM(members=1), day(0))
+    with pytest.raises(InputError, match="no column 'item'"):
+        fm_lightning.fit(old.warm_start(), Table(day(1).drop(columns="item")))
+    with pytest.warns(UserWarning, match="Without the column 'item'"):
+        run = fm_lightning.fit(
+            old.warm_start(), Table(day(1).drop(columns="item"), ignore="item"), max_epochs=1
+        )
+    fm_lightning.fit(run.predictor.warm_start(), Table(day(2).drop(columns="item")), max_epochs=1)
+    assert sorted(run.predictor.columns) == ["ad", "price", "user"]
