@@ -11,11 +11,14 @@ import sys
 import threading
 import time
 import timeit
+from itertools import islice
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from lightning import Callback, Trainer
 from scipy import sparse
@@ -153,6 +156,37 @@ def whole(work, path, *options):
     data = "--data=Criteo", f"--data.path={path}", f"--trainer.default_root_dir={root}"
     main(["fit", "--model=FM", *data, "--trainer.accelerator=cpu", "--name=run", *options])
     return {"auroc": json.loads((root / "run/version_0/metrics.json").read_text())["test/auroc"]}
+
+
+def from_libsvm(work, *options):
+    """The same three files, with our test and plots. A small fit has loaded the kernels."""
+    with Path(work, "val.svm").open() as rows:
+        Path(work, "small.svm").write_text("".join(islice(rows, 500)))
+    root = Path(work, "runs", str(time.time_ns()))
+    given = "fit", "--model=FM", "--data=LibSVM", "--final=false", "--name=run", *options
+    given += "--trainer.accelerator=cpu", f"--trainer.default_root_dir={root}"
+    main([*given, f"--data.path={work}/small.svm", "--trainer.max_epochs=1"])
+    files = [f"--data.{name}_path={work}/{name}.svm" for name in ("val", "test")]
+    start = time.perf_counter()
+    main([*given, f"--data.path={work}/train.svm", *files])
+    figures = json.loads((root / "run/version_1/metrics.json").read_text())
+    return {"seconds": time.perf_counter() - start, "auroc": figures["test/auroc"]}
+
+
+def as_parquet(path, work):
+    """The log as one file, and as a folder of 100 parts."""
+    table = pa.table(pd.read_csv(path, sep="\t", names=COLUMNS))
+    pq.write_table(table, f"{work}/one.parquet")
+    Path(work, "parts").mkdir(exist_ok=True)
+    for at, batch in enumerate(table.combine_chunks().to_batches(len(table) // 100)):
+        pq.write_table(pa.table(batch), f"{work}/parts/part-{at}.parquet")
+
+
+def encode_table(path):
+    start = time.perf_counter()
+    data = Table(path, "label")
+    data.encoded(data.encoder)
+    return {"seconds": time.perf_counter() - start}
 
 
 def encode(path):

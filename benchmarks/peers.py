@@ -53,6 +53,26 @@ def xlearn_fm(work, rate, penalty, epochs):
     }
 
 
+def xlearn_whole(work, rate, penalty, epochs):
+    """From the text files to trained weights. With 0 epochs, it stops early by itself."""
+    import xlearn
+
+    for name in ("train", "val"):
+        Path(f"{work}/{name}.svm.bin").unlink(missing_ok=True)  # Cached by an earlier run.
+    start, model = time.perf_counter(), xlearn.create_fm()
+    model.setTrain(f"{work}/train.svm")
+    model.setValidate(f"{work}/val.svm")
+    model.disableNorm()
+    settings = {"task": "binary", "metric": "auc", "k": RANK, "nthread": THREADS}
+    settings |= {"lr": float(rate), "lambda": float(penalty), "epoch": int(epochs) or 10}
+    model.fit(settings, f"{work}/xlearn.model")
+    seconds = time.perf_counter() - start
+    model.setTest(f"{work}/test.svm")
+    model.predict(f"{work}/xlearn.model", f"{work}/xlearn.out")
+    labels, scores = np.load(f"{work}/encoded.npz")["test_y"], np.loadtxt(f"{work}/xlearn.out")
+    return {"seconds": seconds, "auroc": roc_auc_score(labels, scores)}
+
+
 def deep_model(name, sizes):
     """The model, and a function from a batch of indices to scores."""
     import torch

@@ -139,6 +139,27 @@ def files():
     compare("Raw file to scores file", "pandas, dicts, torchfm", pairs)
 
 
+def libsvm():
+    """From the three text files of 1M rows in all."""
+    best, aurocs = tuned_xlearn()
+    for work, options, epochs in (
+        ("libsvm files to weights, at our defaults", [], 0),
+        (
+            "libsvm files to xLearn's best AUROC",
+            [*TUNED, "--trainer.max_epochs=1"],
+            1 + aurocs.index(max(aurocs)),
+        ),
+    ):
+        runs = [
+            (
+                ours("from_libsvm", WORK, *options, cold=True),
+                peer("xlearn_whole", WORK, *best, epochs),
+            )
+            for _ in range(REPEATS)
+        ]
+        compare(work, "xLearn", [(a["seconds"], b["seconds"]) for a, b in runs], runs[0])
+
+
 def bayesian():
     """Rank 10 and 200 sweeps. Ours includes the search for its prior."""
     root = os.environ.get("FM_LIGHTNING_TEST_DATA", str(HERE.parent / "data"))
@@ -181,7 +202,7 @@ def scale():
     """One epoch with hashed categories, from the raw file, with nothing cached."""
     header("Command", "1M rows", "10M rows", "Memory ratio", "Time ratio")
     fields = f"--data.fields={dict.fromkeys(CATEGORIES, 'hashed')}"
-    results = {"fit": [], "predict": []}
+    results = {"fit": [], "predict": [], "evaluate": [], "evaluate --by C3": []}
     for millions in (1, 10):
         path, name = WORK / f"generated-{millions}m.tsv", f"scale-{time.time_ns()}"
         if not path.exists():
@@ -191,8 +212,10 @@ def scale():
         run += "--final=false", "--trainer.accelerator=cpu"
         results["fit"].append(ours("watched", "fit", "--model=FM", *TUNED, *data, *run, cold=True))
         best = WORK / "runs" / name / "version_0/checkpoints/best.ckpt"
-        options = f"--ckpt_path={best}", f"--input={path}", f"--output={WORK}/scores.csv"
-        results["predict"].append(ours("watched", "predict", *options))
+        for command in list(results)[1:]:
+            output = WORK / ("scores.csv" if command == "predict" else "report.html")
+            options = f"--ckpt_path={best}", f"--input={path}", f"--output={output}"
+            results[command].append(ours("watched", *command.split(), *options))
     for command, (small, large) in results.items():
         cells = (f"{each['seconds']:.1f} s, {each['megabytes']:,.0f} MB" for each in (small, large))
         ratios = (f"{large[key] / small[key]:.2f}" for key in ("megabytes", "seconds"))
@@ -233,6 +256,15 @@ def host():
     )
     ratios = [long / short for short, long in ours("lists", WORK)]
     row("A fit with some long lists, over one with only short lists", spread(ratios))
+    ours("as_parquet", LOG, WORK)
+    pairs = [
+        [
+            ours("encode_table", WORK / name, cold=True)["seconds"]
+            for name in ("parts", "one.parquet")
+        ]
+        for _ in range(REPEATS)
+    ]
+    row("Preparing a Parquet folder of 100 parts, over one file", spread([a / b for a, b in pairs]))
     row("The share of a fit on 900 fields that curves and plots take", f"{ours('wide', WORK):.2f}")
 
 
@@ -259,13 +291,13 @@ def draw_chart():
 
 
 if __name__ == "__main__":
-    compared = [fm, whole_command, deepfm, gpu, files, bayesian, serving]
+    compared = [fm, whole_command, deepfm, gpu, files, libsvm, bayesian, serving]
     sections = [*compared, choosing, start_up, host, shapes, scale]
     chosen = [each for each in sections if each.__name__ in sys.argv or len(sys.argv) == 1]
     WORK.mkdir(exist_ok=True)
     if not LOG.exists():
         write_click_log(LOG, 10**6)
-    if {fm, whole_command, deepfm, gpu} & set(chosen):
+    if {fm, whole_command, deepfm, gpu, libsvm} & set(chosen):
         ours("hand_over", LOG, WORK)
     if set(chosen) & set(compared):
         header("Work", "Peer", "Ours", "Theirs", "Times as fast", "Test AUROC: ours, theirs")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fm_lightning.inference.predictor import Predictor
     from fm_lightning.models import FM, BayesianFM, DCNv2, DeepFM, FwFM
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["FM", "BayesianFM", "Criteo", "DCNv2", "DeepFM", "FwFM", "InputError", "MovieLens"]
 __all__ += ["FMClassifier", "FMRegressor", "Interactions", "LibSVM", "Predictor", "Table", "fit"]
 

@@ -56,7 +56,7 @@ class Chain:
             generator = torch.Generator().manual_seed(model.cursor.seed)
             noise = spread * torch.randn(model.table.factors.shape, generator=generator)
             noise *= used.repeat_interleave(model.members)[:, None]
-            model.table.factors += noise.to(model.table.factors)
+            model.table.factors.add_(noise.to(model.table.factors))
 
     def _others(self) -> float:
         """The mean square of one number in the sum of a row's vectors."""
