@@ -32,7 +32,7 @@ DOCS = CONFIGS.parent / "docs"
         ("your-data.md", {"scores.csv": 2000}),
         ("serving.md", {"top.csv": 20 * 5, "terms.parquet": 2000 * 22}),
         ("evaluating.md", {}),
-        ("coming-from.md", {"scores.csv": 200}),
+        ("coming-from.md", {"scores.csv": 900}),
         ("ranking.md", {"top.csv": 60 * 10, "similar.csv": 40 * 3}),
     ],
 )
@@ -43,7 +43,7 @@ def test_a_guide_runs(cli, page, outputs):
     frame.to_csv("monday.csv", index=False)
     frame[["user_id", "seen at"]][:20].to_csv("users.csv", index=False)
     frame.drop_duplicates("item")[["item", "price", "tags"]].to_csv("items.csv", index=False)
-    for name, rows in (("train", frame[:200]), ("test", frame[200:])):
+    for name, rows in (("train", frame), ("test", clicks(900, seed=5))):
         lines = (f"{it.clicked} {it.user_id}:1 {it.item[1:]}:1" for it in rows.itertuples())
         Path(f"{name}.svm").write_text("\n".join(lines))
     if page in ("ranking.md", "coming-from.md"):

@@ -161,9 +161,7 @@ class TrainingCLI(LightningCLI):
             raise InputError("--forget_after is for a warm start. Give --warm_start too.")
         # LightningCLI has set the seed.
         recipe: Any = {name: config[name] for name in RECIPE} | {"seed_everything": None}
-        done = fit(model, self.datamodule, config=self.plain, **recipe, **self.options)
-        if any(done.folder.glob("events.out.*")):
-            report.say(f"Curves:  tensorboard --logdir {shlex.quote(str(done.folder.parent))}")
+        fit(model, self.datamodule, config=self.plain, **recipe, **self.options)
 
     def run_evaluation(self) -> None:
         model, data = self.model, self.datamodule

@@ -100,6 +100,7 @@ def _as_items(items: pa.Array) -> pa.Array:
     """A list's items as text. Pairs, such as those of a map, become `id:weight`."""
     if pa.types.is_struct(items.type) and items.type.num_fields == 2:
         return pc.binary_join_element_wise(*map(_as_items, items.flatten()), ":")
+    items = items.cast(pa.float32()) if items.type == pa.float16() else items
     if pa.types.is_floating(items.type) and not pc.all(pc.equal(pc.floor(items), items)).as_py():
         return items.cast(pa.string()).fill_null("")  # A vector's many numbers need no tidying.
     return as_ids(as_scalars(items))

@@ -77,12 +77,16 @@ def without_header(
     known = set(map(plain, columns)).intersection(map(plain, found.names))
     if len(known) > (found.skip > 1):  # Further down, one name may be a cell's value by chance.
         return found
-    first = next(line for line in _head(path, found.encoding) if line.strip())
+    first, *rest = (line for line in _head(path, found.encoding) if line.strip())
     forms = [columns, [name for name in columns if name != label]]
     for separator in sorted(SEPARATORS, key=first.count, reverse=True):
         cells = next(csv.reader([first], delimiter=separator))
         for names in ([*form, *spare] for spare in ([], [""]) for form in forms):
             if len(cells) == len(names) and (names[-1] or not cells[-1]):
+                rows = [cells, *csv.reader(rest[:1], delimiter=separator)]
+                labels = [dict(zip(names, row, strict=False)).get(label or "", "") for row in rows]
+                if labels[0][:1].isalpha() and labels[-1].isdecimal():
+                    return found  # A header with other names.
                 return Layout(separator, names, encoding=found.encoding)
     if label:
         return found

@@ -1,5 +1,7 @@
 """From dicts to a frame of pandas, and from its columns to Arrow's."""
 
+from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,31 +31,39 @@ def _as_series(cells: Any) -> Any:
     return pd.Series(cells).array if flat else pd.Series(list(cells), dtype=object).to_numpy()
 
 
-def with_dicts_as_columns(frame: Any) -> Any:
+def with_dicts_as_columns(frame: Any, whole: Collection[str] = ()) -> Any:
+    """Each key of a column of dicts as a column, but for the `whole` ones, which are maps."""
     for at, dtype in reversed(list(enumerate(frame.dtypes.tolist()))):
-        if dtype == np.dtype(object) or str(dtype).startswith("struct"):
-            cells = frame.iloc[:, at].to_numpy()
-            if isinstance(next((it for it in cells if pd.isna(it) is not True), None), dict):
-                members = pd.json_normalize([it if isinstance(it, dict) else {} for it in cells])
-                members = members.add_prefix(f"{frame.columns[at]}.").set_axis(frame.index)
-                frame = pd.concat([frame.iloc[:, :at], members, frame.iloc[:, at + 1 :]], axis=1)
+        may_hold = dtype == np.dtype(object) or str(dtype).startswith("struct")
+        if may_hold and frame.columns[at] not in whole and _holds_dicts(cells := frame.iloc[:, at]):
+            rows = [each if isinstance(each, dict) else {} for each in cells]
+            members = pd.DataFrame(rows, frame.index, dtype=object).add_prefix(f"{cells.name}.")
+            parts = (
+                frame.iloc[:, :at],
+                with_dicts_as_columns(members, whole),
+                frame.iloc[:, at + 1 :],
+            )
+            frame = pd.concat(parts, axis=1)
     return frame
 
 
+def _holds_dicts(series: Any) -> bool:
+    return isinstance(next((it for it in series.to_numpy() if pd.isna(it) is not True), None), dict)
+
+
 def from_pandas(series: Any) -> pa.Array:
-    if not str(getattr(series.dtype, "categories", series).dtype).startswith(
-        ("interval", "period")
-    ):
-        try:
+    kind = str(getattr(series.dtype, "categories", series).dtype)
+    if not (kind.startswith(("interval", "period")) or (kind == "object" and _holds_dicts(series))):
+        # It fails for mixed types, and beyond 64 bits.
+        with suppress(pa.ArrowException, OverflowError, TypeError):
             return pa.array(series, from_pandas=True)
-        except (pa.ArrowException, OverflowError, TypeError):  # Mixed types, or beyond 64 bits.
-            pass
     texts = series.astype(object).map(_as_text, na_action="ignore")
     return pa.array(texts, pa.string(), from_pandas=True)
 
 
 def _as_text(cell: Any) -> str:
-    """pandas holds a Parquet map as a list of pairs."""
+    """pandas holds a map as a dict, or as a list of pairs."""
+    cell = list(cell.items()) if isinstance(cell, dict) else cell
     if isinstance(cell, list) and all(isinstance(it, tuple) and len(it) == 2 for it in cell):
         return "".join(f"{ITEM}{key}:{value}" for key, value in cell) or ITEM
     return str(cell)

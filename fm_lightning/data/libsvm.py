@@ -28,7 +28,7 @@ LABEL = "label"
 BLOCK_BYTES, BLOCKS_AT_A_TIME = 2**21, 8
 ONE_IN_A_LINE = bytes.maketrans(b" \t+", b"\n\n0")
 """Arrow takes no plus sign, and a 0 in its place changes no number."""
-IGNORED = re.compile(rb"#.*|(?<=[ \t])qid:\d+|^[ \t]+", re.MULTILINE)
+IGNORED = re.compile(rb"#.*|^[ \t]*qid:\d+[ \t]*|(?<=[ \t])qid:\d+|^[ \t]+", re.MULTILINE)
 
 
 class Layout(NamedTuple):
@@ -60,7 +60,11 @@ def _as_records(path: Path, layout: Layout, block: bytes, first: int) -> Records
     for tidied in (False, True):
         with suppress(ValueError):
             table, places = _parse(IGNORED.sub(b"", block) if tidied else block, layout)
-            return Records.located(table, f"{path}, line", first + places)
+            records = Records.located(table, f"{path}, line", first + places)
+            if tidied:
+                comments = [line.lstrip().startswith(b"#") for line in block.split(b"\n")]
+                records = records.take(np.flatnonzero(~np.take(comments, places)))
+            return records
     at = first_faulty_line(block, lambda some: _parse(IGNORED.sub(b"", some), layout))
     form = "label " * layout.labelled + "field:" * layout.with_fields + "index:value ..."
     shown = block.splitlines()[at].decode(errors="replace").strip()[:60]

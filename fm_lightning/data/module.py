@@ -119,6 +119,10 @@ class DataModule(DataSet, LightningDataModule):
         remembered = {name: v for name, v in self.earlier.options.items() if name in self.defaults}
         return self.defaults | remembered | self.given
 
+    def remembered(self) -> dict[str, Any]:
+        """What a model is to keep of them."""
+        return self.options
+
     def follow(self, earlier: Provenance, encoder: Encoder) -> None:
         """Inherit an earlier model's data options, and hold out no row that it trained on."""
         options, fits, splits = self.options, self._earlier_fits, vars(self).get("_splits_key")
@@ -160,7 +164,9 @@ class DataModule(DataSet, LightningDataModule):
             fits = [*fits, Fingerprint.of(hashed, trained)]
         rows = fits, encoded.checksum, self.batch_size, checksum(*self.class_names())
         folded = sorted({*self.earlier.folded, hashed.checksum(trained)}) if crosses else []
-        return Provenance(self.options, *rows, self.variant, encoded.mean, self.headerless, folded)
+        return Provenance(
+            self.remembered(), *rows, self.variant, encoded.mean, self.headerless, folded
+        )
 
     def may_cross_validate(self, encoder: Encoder) -> bool:
         """Whether any row may validate: the split is random, and no row's own member has had it."""

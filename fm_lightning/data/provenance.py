@@ -49,9 +49,12 @@ class Provenance:
                 "on from it with a warm start."
             )
 
+    def is_swapped(self, negative: str, positive: str) -> bool:
+        """Whether what was a click in training now is none."""
+        return self.classes == checksum(positive, negative)
+
     def refuse_swapped(self, negative: str, positive: str) -> None:
-        """Raise if what was a click in training now is none."""
-        if self.classes == checksum(positive, negative):
+        if self.is_swapped(negative, positive):
             trained = f"The model was trained with {negative!r} as the click"
             raise InputError(f"{trained}, and here that is {positive!r}. Set `data.positive`.")
 

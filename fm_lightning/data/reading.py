@@ -27,7 +27,7 @@ def find_sheets(
         wanted: The header of a text file is the line that names most of these columns.
     """
     if not (given := as_paths(data)):
-        return [in_memory(data, role)]
+        return [in_memory(data, wanted, role)]
     paths = [(file, path) for path in given for file in _files(path)]
     sources = [open_file(file, wanted, options or ParseOptions()) for file, _ in paths]
     if len(given) > 1 or given[0].is_dir():
@@ -47,7 +47,7 @@ def with_defaults(sources: list[Source], defaults: Mapping[str, str]) -> list[So
     """The sources, each of which now has those columns."""
     for source in sources:
         for name, value in defaults.items():
-            source.add_constant(name, value)
+            source.add_default(name, value)
     return sources
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 from scipy import sparse
 
@@ -17,21 +18,32 @@ from fm_lightning.data.delimited import find_header, read_delimited, without_hea
 from fm_lightning.data.opening import inner_name, open_bytes, reading
 from fm_lightning.errors import InputError
 from fm_lightning.features.matrices import LIBSVM, as_column
+from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import ParseOptions, Records, plain, position
 
 
 class Source(ABC):
+    omits_keys = False
+    """Whether a row may lack a column that others have."""
+
     def __init__(self, title: str, names: Iterable[object], files: Sequence[Path] = ()) -> None:
         self.title, self.files, self.place = title, list(files), f"{title}, row"
         self.names = [str(name).strip() for name in names]
         self.constants: dict[str, str | None] = {}
         """The last of the names: columns with one value, such as day=3 in the file's path."""
+        self.defaults: dict[str, str] = {}
 
     def add_constant(self, name: str, value: str | None) -> None:
         """Unless it has that column."""
         if plain(name) not in map(plain, self.names):
             self.names.append(name)
             self.constants[plain(name)] = value
+
+    def add_default(self, name: str, value: str) -> None:
+        """The value of a column for the rows that lack it."""
+        if self.omits_keys and plain(name) in map(plain, self.names):
+            self.defaults[plain(name)] = value
+        self.add_constant(name, value)
 
     def own_name(self, name: str, option: str) -> str:
         """The name of the column that a data option names, as the file spells it."""
@@ -48,6 +60,8 @@ class Source(ABC):
                 columns[name] = pa.repeat(
                     pa.scalar(self.constants[plain(name)], pa.string()), count
                 )
+            for name in (it for it in wanted if plain(it) in self.defaults):
+                columns[name] = _filled(pa.chunked_array(columns[name]), self.defaults[plain(name)])
             cells = [*map(columns.get, wanted), *block.table.columns[-2:]]
             yield replace(block, table=pa.table(cells, [*wanted, *block.table.column_names[-2:]]))
 
@@ -77,20 +91,24 @@ def open_file(path: Path, wanted: Collection[str], options: ParseOptions) -> Sou
     return Delimited(path, wanted, options)
 
 
-def in_memory(data: Any, role: str) -> Source:
+def in_memory(data: Any, wanted: Collection[str], role: str) -> Source:
     title = f"The {role}DataFrame"
     if isinstance(data, dict) or (isinstance(data, list) and data and isinstance(data[0], dict)):
-        data = frames.as_frame(data)
+        source = Frame(frames.as_frame(data), wanted, title)
+        source.omits_keys = isinstance(data, list)
+        return source
     if sparse.issparse(data):
         data = pa.table({LIBSVM: as_column(sparse.csr_array(data))})
     if hasattr(data, "iloc") and data.ndim == 2:
-        return Frame(data, title)
+        return Frame(data, wanted, title)
     if hasattr(data, "__arrow_c_stream__") and not hasattr(data, "iloc"):
         return Stream(data, title)
     kind = f"{type(data).__module__.partition('.')[0]}.{type(data).__name__}"
     raise InputError(
         "Give a path or a list of paths, a frame of pandas, Polars or Arrow, a DuckDB relation, "
         f"a dict or a list of dicts, not a {kind.removeprefix('builtins.')}."
+        + " Call its collect() first."
+        * hasattr(data, "collect")
     )
 
 
@@ -119,6 +137,8 @@ class LibSVMFile(Source):
 
 
 class JSONLines(Source):
+    omits_keys = True
+
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.encoding, self.schema = encoding, json_lines.find_schema(path, encoding)
         super().__init__(str(path), flat_names(self.schema), [path])
@@ -186,10 +206,12 @@ class Stream(Source):
 class Frame(Source):
     """One of pandas."""
 
-    def __init__(self, frame: Any, title: str) -> None:
+    def __init__(self, frame: Any, wanted: Collection[str], title: str) -> None:
         # An index with a name is data, as it is in the frame's CSV or Parquet file.
         named = [it for it in frame.index.names if it is not None and it not in frame.columns]
-        self.frame = frames.with_dicts_as_columns(frame.reset_index(named) if named else frame)
+        self.frame = frames.with_dicts_as_columns(
+            frame.reset_index(named) if named else frame, wanted
+        )
         super().__init__(title, self.frame.columns.tolist())
 
     def blocks(self, found: list[int]) -> Iterator[Records]:
@@ -216,6 +238,15 @@ def flattened(table: pa.Table) -> pa.Table:
 
 def _plain_text(cells: pa.Array, is_list: bool) -> pa.Array:
     return cells.cast(pa.list_(pa.string())) if is_list else chunks.as_scalars(cells)
+
+
+def _filled(cells: pa.ChunkedArray, value: str) -> pa.ChunkedArray:
+    if not cells.null_count:
+        return cells
+    scalars = chunks.as_scalars(cells.combine_chunks())
+    return pc.if_else(
+        cells.is_null(), value, scalars if scalars.type == pa.string() else as_ids(scalars)
+    )
 
 
 def flat_names(schema: pa.Schema) -> list[str]:

@@ -10,22 +10,28 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fm_lightning.data.hashing import hash_ids, mix
 from fm_lightning.data.splits import SHARES, TRAIN
-from fm_lightning.features.parsing import as_numbers
+from fm_lightning.features.parsing import as_ids, as_numbers, without_unit
 from fm_lightning.features.records import Column, Records
 
 DEALT = " split"
 """The column that says which split a row was dealt to."""
 
 
-def are_rates(labels: Iterable[Column]) -> bool:
-    """A fraction shows rates, and a number over 1 counts. Only zeros and ones are counts too."""
-    for numbers in map(as_numbers, labels):
+def are_rates(labels: Iterable[Column], otherwise: bool) -> bool:
+    """A fraction shows rates, and a number over 1 counts. Only zeros and ones show neither."""
+    for numbers in map(_numbers, labels):
         if (numbers > 1).any() or (numbers % 1 > 0).any():
             return bool(((numbers > 0) & (numbers < 1)).any())
-    return False
+    return otherwise
+
+
+def _numbers(label: Column) -> np.ndarray:
+    percent = pc.match_substring(as_ids(label.values), "%").to_numpy(zero_copy_only=False)
+    return as_numbers(without_unit(label, "%")) / np.where(percent, 100, 1)
 
 
 def count_clicks(label: Column, trials: Column, rates: bool) -> np.ndarray:
@@ -33,7 +39,7 @@ def count_clicks(label: Column, trials: Column, rates: bool) -> np.ndarray:
     shown = as_numbers(trials)
     if (bad := ~((shown >= 0) & (shown < 2**53) & (shown == np.floor(shown)))).any():
         trials.refuse(bad, "but impressions are a whole number, 0 or more.")
-    shown, given = shown[trials.codes], as_numbers(label)[label.codes]
+    shown, given = shown[trials.codes], _numbers(label)[label.codes]
     given = np.where(np.isnan(given) & (shown == 0), 0, given)  # The rate of 0 in 0.
     by_row = replace(label, values=label.values.take(label.codes), codes=np.arange(len(shown)))
     if rates and (bad := ~((given >= 0) & (given <= 1))).any():

@@ -139,6 +139,18 @@ class Table(DataModule):
         self.given |= {"split_by": split_by} if split else {}
         self.use_options(self.options)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """A field that is named comes back, though the old model ignored it."""
+        options = super().options
+        if options["ignore"] and "ignore" not in self.given:
+            named = {plain(it) for name, f in self.named.items() for it in (name, *f.columns)}
+            options["ignore"] = [name for name in options["ignore"] if plain(name) not in named]
+        return options
+
+    def remembered(self) -> dict[str, Any]:
+        return self.options | ({"rates": self.rates} if self.trials else {})
+
     def use_options(self, options: dict[str, Any]) -> None:
         self.set_split(options["batch_size"], options["split"], options["split_by"])
         self.label, self.positive, self.task = (options[k] for k in ("label", "positive", "task"))
@@ -166,11 +178,11 @@ class Table(DataModule):
             )
 
     def follow(self, earlier: Provenance, encoder: Encoder) -> None:
-        super().follow(earlier, encoder)
         kept = Encoder(self._unless_ignored(encoder.fields)).columns
         if dropped := [name for name in encoder.columns if name not in [*kept, *self.dropped]]:
             self.dropped += dropped
             self._forget(*vars(self))
+        super().follow(earlier, encoder)
 
     @property
     def negative_rates(self) -> list[float]:
@@ -254,7 +266,7 @@ class Table(DataModule):
         files = [file for source in sources for file in source.files]
         counts = {split: len(some) for split, some in self.inputs.items()}
         reading = self.parse_options.encoding, self.parse_options.columns
-        dealing = self.trials and (self.roles, self.split_method, self.parse_options)
+        dealing = self.trials and (self.roles, self.rates, self.split_method, self.parse_options)
         return files if len(files) == len(sources) else None, (
             self.wanted,
             counts,
@@ -262,18 +274,24 @@ class Table(DataModule):
             dealing,
         )
 
+    @cached_property
+    def rates(self) -> bool:
+        """With `trials`: whether the labels are rates, and not counts."""
+        label = self.roles["label"]
+        labels = (it[label] for some in self.inputs.values() for it in self._chunks(some, [label]))
+        return are_rates(labels, self.earlier.options.get("rates", False))
+
     def read(self) -> Iterator[Records]:
         if not self.trials:
             for sources in self.inputs.values():
                 yield from self._blocks(sources)
             return
         label, trials = self.roles["label"], self.roles["trials"]
-        labels = (it[label] for some in self.inputs.values() for it in self._chunks(some, [label]))
-        rates, shared = are_rates(labels), [it for it in (TEST, VAL) if it not in self.inputs]
+        shared = [it for it in (TEST, VAL) if it not in self.inputs]
         for split, sources in self.inputs.items():
             held_out = shared if split == TRAIN and self.split_method == "random" else []
             for chunk in self._chunks(sources, self.wanted):
-                yield as_impressions(chunk, label, trials, rates, held_out)
+                yield as_impressions(chunk, label, trials, self.rates, held_out)
 
     def _blocks(self, sources: list[Source]) -> Iterator[Records]:
         rows = 0

@@ -5,6 +5,7 @@ import json
 import os
 import warnings
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,7 @@ def fit(
             config["model"] = _config(model, data, options)["model"]
         model.restore(checkpoint)
         origin = find_origin(model, run, config.get("warm_start"), path)
+        origin.provenance = replace(origin.provenance, options=model.provenance.options)
     # Before a folder is made, so that a mistake in the data leaves no empty run behind.
     start = model.prepare(data, resumed=bool(path))
     report.say(report.describe(data, warm=start.kind == "warm"))

@@ -1,5 +1,6 @@
 """What a run prints before and after its work."""
 
+import shlex
 from collections.abc import Iterable
 from typing import TextIO
 
@@ -70,5 +71,7 @@ def _line(name: str, metrics: Metrics, columns: Iterable[str]) -> str:
 
 
 def whereabouts(run: Run, best_step: int | None) -> str:
+    curves = f"tensorboard --logdir {shlex.quote(str(run.folder.parent))}"
     text = f"\nRun:     {run.folder}\nTested:  {run.best} (step {best_step})"
-    return text + f"\nTo ship: {run.final} (for warm starts too)" * run.has_final
+    text += f"\nTo ship: {run.final} (for warm starts too)" * run.has_final
+    return text + f"\nCurves:  {curves}" * any(run.folder.glob("events.out.*"))

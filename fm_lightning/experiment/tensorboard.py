@@ -23,7 +23,7 @@ from fm_lightning.nn.tasks import TASKS
 from fm_lightning.training.plots import as_image
 
 EXPLAINED_ROWS = 1000
-MOST_FIELDS = 40
+MOST_FIELDS = 24
 MOST_VECTORS = 5000
 LEAST_BRIGHTEST = 25
 """In percent of the output's spread, so that a pair which hardly matters is dark."""
@@ -102,11 +102,13 @@ def _spreads(explainer: Explainer, rows: Rows) -> dict[str, float]:
 
 
 def _project_vectors(writer: Any, model: Model) -> None:
-    """Give the projector the vectors of each field's commonest values."""
+    """Give the projector the vectors of the largest fields' commonest values."""
     rows: list[int] = []
     encoder, labels = model.encoder, []
-    most = MOST_VECTORS // len(encoder.fields) + 1
-    for (name, field), offset in zip(encoder.fields.items(), encoder.offsets, strict=True):
+    fields = zip(encoder.fields.items(), encoder.offsets, strict=True)
+    largest = sorted(fields, key=lambda each: -each[0][1].size)[: 2 * MOST_FIELDS]
+    most = MOST_VECTORS // len(largest) + 1
+    for (name, field), offset in sorted(largest, key=lambda each: each[1]):
         values = field.labels()[:most] if field.interacts else []
         rows += range(offset + 1, offset + 1 + len(values))
         labels += [[" ".join(it.split()) or "(blank)" for it in (value, name)] for value in values]

@@ -36,6 +36,7 @@ from fm_lightning.progress import counted
 
 SAMPLE_ROWS, CHECKED_ROWS, FEW_GROUPS = 10_000, 2**15, 30
 CURVE_POINTS = 10
+FOR_CLICKS = "positive", "threshold", "trials", "negative_rate"
 
 
 class LabelledEvaluation(Evaluation):
@@ -48,7 +49,11 @@ class LabelledEvaluation(Evaluation):
             usual |= dict.fromkeys(["positive", "threshold", "trials"])
         self.options = options = usual | self.given
         self.label: str = options["label"] or self.model.provenance.label
-        self.rate = options["negative_rate"] or 1.0
+        self.rate = 1.0 if options["negative_rate"] is None else options["negative_rate"]
+        for name in () if self.model.task.logistic else self.given.keys() & FOR_CLICKS:
+            raise InputError(f"`command.{name}` is only for a model of clicks.")
+        if options["trials"] and self.given.get("weight"):
+            raise InputError("The impressions of `command.trials` are the weights. Give no other.")
         require(0 < self.rate <= 1, "command.negative_rate", self.rate, "above 0, up to 1")
         named = {
             name: str(options[name]) for name in ("trials", "weight", "group_by") if options[name]
@@ -80,7 +85,8 @@ class LabelledEvaluation(Evaluation):
         chunks = self._chunks(self.columns)
         load_kernels(self.model)
         if trials:
-            rates = are_rates(each[self.label] for each in self._chunks([self.label]))
+            labels = (each[self.label] for each in self._chunks([self.label]))
+            rates = are_rates(labels, self.model.provenance.options.get("rates", False))
             chunks = (as_impressions(each, self.label, trials, rates) for each in chunks)
         self.classes: labelling.Classes | None = None
         sample: list[tuple[Records, np.ndarray]] = []
@@ -111,6 +117,11 @@ class LabelledEvaluation(Evaluation):
                 columns = (each[self.label] for each in self._chunks([self.label]))
             self.classes = labelling.Classes.of(columns, options["positive"])
             self.model.provenance.refuse_swapped(*self.classes)
+            if (other := self.rival.model) and other.provenance.is_swapped(*self.classes):
+                problem = (
+                    f"{self.rival.name} was trained with {self.classes.negative!r} as the click"
+                )
+                raise InputError(f"The models cannot be compared: {problem}.")
         return labelling.read_labels(column, self.classes, options["threshold"]).astype(float)
 
     def _encoded(self, records: Records) -> Rows:
@@ -154,7 +165,7 @@ class LabelledEvaluation(Evaluation):
             which = "clicks" if sums[1] else "non-clicks"
             raise InputError(f"{self.title} has only one class: all its rows are {which}.")
         if 0 < groups.sum() < FEW_GROUPS:
-            self.note(f"There are only {groups.sum()} groups, so the intervals are rough.", True)
+            self.note(f"The intervals are rough, with so few groups: {groups.sum()}.", True)
         usual = self.model.provenance.click_rate
         if self.rate < 1 and usual and "negative_rate" not in self.given:
             found = labelling.contradiction(sums * [self.rate, 1], counts, usual, self.rate)

@@ -92,7 +92,8 @@ class Explainer:
 
     @property
     def has_interactions(self) -> bool:
-        return self.share(self._spreads[-2]) >= NEGLIGIBLE
+        """Rows that are all alike cannot show that it has none."""
+        return self._spreads[-2] >= NEGLIGIBLE * self._spreads[-1] or self._spreads[-1] < 1e-6
 
     @property
     def _spreads(self) -> list[float]:

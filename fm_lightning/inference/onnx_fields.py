@@ -107,7 +107,7 @@ class Graph:
         if isinstance(field, Text):  # Only ASCII has been put in lower case.
             others = {word: at for word, at in positions.items() if not word.isascii()}
             for form, (word, at) in product((str.capitalize, str.upper), others.items()):
-                if form(word).lower() == word:
+                if "".join(letter.lower()[0] for letter in form(word)) == word:
                     positions[form(word).encode().lower().decode()] = at
         for truth in {"true", "false"} & positions.keys():  # Cheaper than `ids`.
             positions |= dict.fromkeys((truth.title(), truth.upper()), positions[truth])

@@ -26,7 +26,7 @@ SHORT_FLOATS = {"float32", "float16", "Float32", "float[pyarrow]"}
 
 
 def is_small(source: Source) -> TypeGuard[Frame]:
-    return isinstance(source, Frame) and 0 < len(source.frame) <= MOST_ROWS
+    return isinstance(source, Frame) and 0 < len(source.frame) <= MOST_ROWS and not source.defaults
 
 
 def encode_small(encoder: Encoder, source: Frame, parse_options: ParseOptions) -> Rows:

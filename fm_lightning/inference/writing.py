@@ -32,7 +32,10 @@ def write_table(
         with replacing(path) as partial:
             return write(tables, names, partial)
     except pa.ArrowException as error:
-        raise InputError(f"The kept columns cannot be written to {path}: {error}.") from None
+        remedy = " A .parquet file takes lists too." * (write is _write_csv)
+        raise InputError(
+            f"The kept columns cannot be written to {path}: {error}.{remedy}"
+        ) from None
 
 
 def refuse_overwriting(path: Path, inputs: Iterable[Source]) -> None:

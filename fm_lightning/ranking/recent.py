@@ -43,7 +43,8 @@ def of_query(history: Ragged, timed: bool, share: float) -> Window:
     values = np.outer(mean / counts.clip(min=1), np.ones(len(ages)))
     values[:, :LATEST] += share * latest
     places = history.starts[1:, None] - 1 - ages
-    return Window(history.items.take(places, mode="clip"), values, counts)
+    items = history.items if len(history.items) else np.zeros(1, int)  # All queries may be new.
+    return Window(items.take(places, mode="clip"), values, counts)
 
 
 def before(history: Ragged, users: np.ndarray, places: np.ndarray, draws: np.ndarray) -> Window:

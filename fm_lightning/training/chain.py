@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fm_lightning.data.splits import TRAIN
 from fm_lightning.training.network import Network
-from fm_lightning.training.settings import PENALTIES, start_spread
+from fm_lightning.training.settings import PENALTIES, start_spread, vector_pace
 from fm_lightning.training.start import Start
 
 MOST_PRECISION = 0.9
@@ -41,7 +41,9 @@ class Chain:
             part = PENALTIES.index(name)
             precisions = 2 * prior_rows * torch.tensor(penalties).repeat_interleave(sizes)
             precisions += curvature * halfway * (self._others() if part else 1)
+            # A row's features all step for the same error, so many fields take smaller steps.
             precisions = precisions.repeat_interleave(model.members)
+            precisions /= vector_pace(model.encoder) ** 0.5
             squares[1 + part].zero_()
             rows_in_step = self.start.data.batch_size * model.members
             model.table.limit_steps(part, squares, rate, precisions / rows_in_step)

@@ -18,6 +18,11 @@ FIGURES = {
     f"{part}/{name}" for part in ("train", "val", "test") for name in ("bce", "auroc", "accuracy")
 }
 FIGURES |= {"train/loss", "train/l2", "test/normalized_entropy", "test/calibration"}
+FIGURES |= {
+    f"test/{name}/{end}"
+    for name in ("bce", "auroc", "accuracy", "calibration")
+    for end in ("low", "high")
+}
 
 
 def metrics(name, version=0):

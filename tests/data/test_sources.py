@@ -162,3 +162,16 @@ def test_json_keeps_ids_of_64_bits_and_a_key_that_only_the_last_rows_have(monkey
     fields = Table("a.jsonl", "y").encoder.fields
     assert sorted(fields["id"].vocabulary) == [str(2**64 - n) for n in (3, 2, 1)]
     assert fields["late"].vocabulary == ["", "x"]
+
+
+def test_a_row_of_dicts_is_read_alike_whatever_its_neighbours_lack():
+    rows = [
+        {"u": {"id": 2**60 + n % 2}, "at": n % 3, "m": {"a": 0.5}, "y": n % 2} for n in range(99)
+    ]
+    fields = {"at": {"kind": "categorical", "default": 1}, "m": "weighted"}
+    predictor = Predictor(trained(Table(rows, "y", fields=fields)))
+    without = {"u": rows[1]["u"], "m": "a:0.5"}
+    scores = predictor.predict([without, rows[1], rows[0] | {"u": {"id": None}}])
+    np.testing.assert_allclose(
+        [*scores[:2], *predictor.predict([without])], predictor.predict(rows)[1], atol=1e-7
+    )

@@ -75,3 +75,14 @@ def test_an_impossible_count_is_refused_with_its_line(column, value, message):
     frame.to_csv("a.csv", index=False)
     with pytest.raises(InputError, match=f"a.csv, {message}"):
         Table("a.csv", "y", trials="shown").setup()
+
+
+def test_a_model_remembers_that_its_labels_were_rates():
+    frame = counts().query("shown > 0")
+    percents = frame.assign(y=(100 * frame.y / frame.shown).map("{:.2f}%".format))
+    model, _ = fit(FM, Table(percents, "y", trials="shown"), epochs=1)
+    assert model.provenance.click_rate == pytest.approx(
+        frame.y.sum() / frame.shown.sum(), abs=0.005
+    )
+    start = model.prepare(Table(frame.assign(y=frame.ad % 2)))
+    assert start.encoded.mean == pytest.approx(0.5, abs=0.1)

@@ -49,7 +49,7 @@ def test_it_finds_the_fields_trains_and_scores_files_and_matrices(cli):
     Path("a.svm").write_text(
         "".join(f"{2 * y - 1} {row}\n" for y, row in zip(labels, cells, strict=True))
     )
-    Path("b.svm").write_text("".join(f"{row} 99:1\n" for row in cells))
+    Path("b.svm").write_text("# A note\n" + "".join(f"qid:1 {row} 99:1\n" for row in cells))
     printed = cli(
         "fit", "--model=FM", "--data=LibSVM", "--data.path=a.svm", "--trainer.max_epochs=5"
     ).out

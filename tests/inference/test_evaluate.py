@@ -103,6 +103,7 @@ def test_the_command_writes_reports_in_which_values_stay_text(cli, stored):
         (NEW[:0], {}, "has no rows"),
         (NEW, {"by": "contry"}, "Did you mean 'country'"),
         (NEW, {"against_column": "price"}, "a chance from 0 to 1"),
+        (NEW, {"negative_rate": 0}, "above 0"),
         (NEW, {"output": "r.csv"}, ".html or .json"),
     ],
 )
@@ -132,7 +133,7 @@ def test_a_run_of_format_1_is_told_its_label(cli, run):
         path,
         "--label",
         label,
-        "--negative_rate=1",
+        *["--negative_rate=1"] * (run == "fm"),
         "--output=r.json",
     )
     name, metric = ("auroc", roc_auc_score) if run == "fm" else ("mae", mean_absolute_error)

@@ -1,6 +1,5 @@
 """Export, recommend, explain and warm start."""
 
-import json
 from itertools import zip_longest
 from pathlib import Path
 
@@ -247,8 +246,9 @@ def test_optimizer_state_follows_its_value():
 
 @pytest.fixture(scope="module")
 def two_days(tmp_path_factory):
-    paths = [tmp_path_factory.mktemp("day") / "generated.tsv" for _ in range(2)]
-    for seed, (path, rows) in enumerate(zip(paths, (8000, 4000), strict=True)):
+    """And a third to judge on."""
+    paths = [tmp_path_factory.mktemp("day") / "generated.tsv" for _ in range(3)]
+    for seed, (path, rows) in enumerate(zip(paths, (8000, 4000, 10_000), strict=True)):
         write_click_log(path, rows, seed, header=COLUMNS)
     return paths
 
@@ -262,8 +262,8 @@ def test_on_a_second_day_it_beats_that_day_alone(cli, refusal, kind, two_days):
     content = old.read_bytes()
     cli(*options, two_days[1])
     assert "old model" in cli(*options, two_days[1], "--warm_start", old).out
-    alone, warm = (json.loads(Path(f"runs/a/version_{n}/metrics.json").read_text()) for n in (1, 2))
-    assert warm["test/bce"] < alone["test/bce"]
+    alone, warm = (Predictor.load(f"runs/a/version_{n}/checkpoints/best.ckpt") for n in (1, 2))
+    assert warm.evaluate(two_days[2], against=alone)["against"]["verdict"] == "better"
     cli(
         "fit", "--config=runs/a/version_2/config.yaml", "--ckpt_path=last", "--trainer.max_epochs=3"
     )

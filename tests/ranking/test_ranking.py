@@ -189,3 +189,7 @@ def test_the_shipped_config_fits_tests_and_recommends_films(cli, movielens_root)
     best = "runs/fm_ranking/version_0/checkpoints/best.ckpt"
     said = cli("recommend", "--ckpt_path", best, "--user=1", "--k=2", "--root", movielens_root)
     assert said.out.count("Café") == 2
+
+
+def test_queries_that_are_all_new_get_the_popular_items(run):
+    assert len(run.predictor.recommend({"user": ["nobody"]})) == 10

@@ -121,3 +121,14 @@ def test_a_column_that_is_gone_can_be_dropped():
         )
     fm_lightning.fit(run.predictor.warm_start(), Table(day(2).drop(columns="item")), max_epochs=1)
     assert sorted(run.predictor.columns) == ["ad", "price", "user"]
+
+
+def test_a_field_comes_back_when_it_is_named_and_a_run_that_drops_one_resumes():
+    old = Predictor(fit(FM, Table(day(0), "clicked", ignore="item"), members=1, epochs=1)[0])
+    data = Table(day(1), fields={"item": "categorical"})
+    old = fm_lightning.fit(old.warm_start(), data, max_epochs=1, final=False).predictor
+    assert "item" in old.columns
+    fm_lightning.fit(old.warm_start(), Table(day(2), ignore="price"), max_steps=1, final=False)
+    run = fm_lightning.fit(FM(), Table(day(2)), ckpt_path="last", max_epochs=1)
+    assert run.verdict
+    assert sorted(run.predictor.columns) == ["ad", "item", "user"]
