@@ -47,7 +47,7 @@ class AllRows(Table):
     """None are kept for a test. A tenth validate, but never the last rows of a class."""
 
     def assign_splits(self, seen: np.ndarray | None) -> np.ndarray:
-        labels = np.concatenate([self._labels(chunk) for chunk in self.chunks])
+        labels = np.concatenate([self.labels_of(chunk) for chunk in self.chunks])
         order = np.random.default_rng(0).permutation(len(labels))
         order = order[labels[order].argsort(kind="stable")]
         splits = np.full(len(labels), TRAIN, np.uint8)

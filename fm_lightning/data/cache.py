@@ -13,6 +13,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from fm_lightning.errors import InputError
+from fm_lightning.threads import in_parallel
 
 VARIABLE = "FM_LIGHTNING_CACHE"
 KEPT_DAYS = 7
@@ -46,7 +47,7 @@ class Cache:
         package = Path(__file__).parent.parent
         files = (path for name in PREPARING for path in sorted((package / name).rglob("*.py")))
         code = [path.read_bytes() for path in (package / "batch.py", *files)]
-        stamps = list(map(_stamp, self.files))
+        stamps = in_parallel(_stamp, self.files)
         self.folder = cache_root() / (PREFIX + digest(stamps, settings, code))
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -92,7 +93,7 @@ def _stamp(path: Path) -> tuple[object, ...]:
     status = path.stat()
     with path.open("rb") as file:
         ends = hashlib.sha256(file.read(END_BYTES))
-        file.seek(max(0, status.st_size - END_BYTES))
+        file.seek(max(END_BYTES, status.st_size - END_BYTES))
         ends.update(file.read())
     times = status.st_mtime_ns, status.st_ctime_ns
     return str(path), status.st_ino, status.st_size, times, ends.hexdigest()

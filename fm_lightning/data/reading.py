@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from fm_lightning.data.sources import JSONLines, Source, in_memory, open_file
 from fm_lightning.errors import InputError
 from fm_lightning.features.records import ParseOptions, plain
+from fm_lightning.threads import in_parallel
 
 if TYPE_CHECKING:
     SourceLike: TypeAlias = Any
@@ -29,7 +30,7 @@ def find_sheets(
     if not (given := as_paths(data)):
         return [in_memory(data, wanted, role)]
     paths = [(file, path) for path in given for file in _files(path)]
-    sources = [open_file(file, wanted, options or ParseOptions()) for file, _ in paths]
+    sources = in_parallel(lambda it: open_file(it[0], wanted, options or ParseOptions()), paths)
     if len(given) > 1 or given[0].is_dir():
         _match_columns(sources)
     partitions = [_partitions(file.parent) for file, _ in paths]
@@ -113,6 +114,8 @@ def _partitions(folder: Path) -> dict[str, str]:
 
 def _match_columns(parts: Sequence[Source]) -> None:
     """Raise if the parts' columns differ. JSON may leave out a key that has no value."""
+    if all(part.names == parts[0].names for part in parts):
+        return
     names = {plain(name): name for part in parts for name in part.names if name}
     for part in parts:
         for key in sorted(names.keys() - map(plain, part.names)):

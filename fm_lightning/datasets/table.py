@@ -13,25 +13,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fm_lightning.data import leaks
 from fm_lightning.data.chunks import in_chunks
 from fm_lightning.data.dataset import LabelledTask
-from fm_lightning.data.encoded import Encoded
-from fm_lightning.data.hashing import combine, hash_ids
+from fm_lightning.data.hashing import hash_ids
 from fm_lightning.data.labels import (
-    Classes,
-    as_targets,
     as_weights,
-    contradicting_rate,
-    read_labels,
 )
-from fm_lightning.data.module import DataModule
 from fm_lightning.data.provenance import Provenance
 from fm_lightning.data.reading import SourceLike, find_sheets, title_of, with_defaults
 from fm_lightning.data.sources import Delimited, Source
-from fm_lightning.data.splits import TEST, TRAIN, VAL, SplitMethod, group_keys
-from fm_lightning.data.trials import DEALT, are_rates, as_impressions
+from fm_lightning.data.splits import TEST, TRAIN, VAL, SplitMethod
+from fm_lightning.data.trials import are_rates, as_impressions
 from fm_lightning.datasets import field_report
+from fm_lightning.datasets.labelled import LabelledRows
 from fm_lightning.errors import InputError, printable, require, warn
 from fm_lightning.features.categories import Cross
 from fm_lightning.features.encoder import MOST_FIELDS, Encoder
@@ -47,7 +41,7 @@ NO_LABEL = "For events that have no label, use Interactions in place of Table."
 ROLES = {TRAIN: "", VAL: "validation ", TEST: "test "}
 
 
-class Table(DataModule):
+class Table(LabelledRows):
     """Your own table: CSV, TSV, JSON lines, Parquet or Feather, or rows in memory.
 
     With a trained model, an option that is not set is the one that the model was trained with.
@@ -185,11 +179,6 @@ class Table(DataModule):
         super().follow(earlier, encoder)
 
     @property
-    def negative_rates(self) -> list[float]:
-        """The share of non-clicks that each split kept, indexed by TRAIN, VAL and TEST."""
-        return [self.negative_rate] * 2 + [self.test_negative_rate or self.negative_rate]
-
-    @property
     def title(self) -> str:
         return self.split_title(TRAIN)
 
@@ -229,7 +218,6 @@ class Table(DataModule):
 
     @cached_property
     def roles(self) -> dict[str, str]:
-        """The columns that options name."""
         options = ("label", "weight", "trials", "group_by", "split_by")
         given = {option: getattr(self, option) for option in options}
         roles = {option: self._own_name(name, option) for option, name in given.items() if name}
@@ -238,7 +226,6 @@ class Table(DataModule):
 
     @cached_property
     def candidates(self) -> list[str]:
-        """The columns that get a field unless they are given one."""
         skipped = {
             "",
             *map(plain, [self.roles["label"], self.roles.get("weight", ""), *self.ignore]),
@@ -321,87 +308,13 @@ class Table(DataModule):
             spans[split], stop = slice(stop - rows, stop), stop - rows
         return spans
 
-    # Targets
-
-    @cached_property
-    def classes(self) -> Classes | None:
-        if self.task == "regression" or self.threshold is not None:
-            return None
-        return Classes.of((chunk[self.roles["label"]] for chunk in self.chunks), self.positive)
-
-    def class_names(self) -> tuple[str, str]:
-        return self.classes or super().class_names()
-
-    def target_settings(self) -> object:
-        return self.roles, self.positive, self.threshold, self.negative_rates
-
-    def _labels(self, records: Records) -> np.ndarray:
-        return read_labels(records[self.roles["label"]], self.classes, self.threshold)
-
-    def targets(self, records: Records, splits: np.ndarray) -> dict[str, np.ndarray]:
-        targets = {"labels": self._labels(records)}
-        if self.threshold is not None:
-            targets["grades"] = as_targets(records[self.roles["label"]])
-        if "weight" in self.roles:
-            targets["weights"] = as_weights(records[self.roles["weight"]])
-        if min(self.negative_rates) < 1:
-            rates = np.take(self.negative_rates, splits)
-            restored = np.where(targets["labels"] | (splits == TRAIN), 1, 1 / rates)
-            targets["weights"] = restored * targets.get("weights", 1)
-        if self.group_by:
-            targets["groups"] = group_keys(records[self.roles["group_by"]]).astype(np.int64)
-        return targets
-
-    @cached_property
-    def counted_pairs(self) -> tuple[np.ndarray, np.ndarray]:
-        if not self.weight or self.task == "regression":
-            return np.zeros(0, int), np.zeros(0, int)
-        first = self.chunks[0]
-        names = [SOURCE, *(name for name in self.candidates if not is_unique(first[name].counts))]
-        cells = [combine((hash_ids(c[name]) for name in names), len(c)) for c in self.chunks]
-        labels = np.concatenate(list(map(self._labels, self.chunks)))
-        return leaks.counted_pairs(np.concatenate(cells), labels)
-
-    @property
-    def is_counted(self) -> bool:
-        return bool(self.trials) or super().is_counted
-
-    def repeats(self, records: Records) -> np.ndarray | None:
-        return as_weights(records[self.roles["trials"]]) if self.trials else None
-
-    def dealt_splits(self) -> np.ndarray | None:
-        if not self.trials or self.split_method != "random":
-            return None
-        return np.concatenate([as_targets(chunk[DEALT]) for chunk in self.chunks])
-
-    def check(self, encoded: Encoded) -> None:
-        if (rate := self.negative_rate) == 1:
-            return
-        remedies = {
-            TRAIN: "That is the old model's. Set `data.negative_rate`, to 1 for a whole log.",
-            VAL: "Sample it as the training rows were.",
-            TEST: "Set `data.test_negative_rate`, to 1 for a file that was not sampled.",
-        }
-        expected = {split: encoded.mean for split in (VAL, TEST) if self.paths[split] is not None}
-        if self.test_negative_rate:
-            del expected[TEST]
-        if "negative_rate" not in self.given and self.earlier.click_rate:
-            expected = {TRAIN: self.earlier.click_rate} | expected
-        for split, usual in expected.items():
-            found = contradicting_rate(encoded.splits[split], usual, rate, restored=split != TRAIN)
-            if found is not None:
-                raise InputError(
-                    f"{self.split_title(split)} has a click rate of {found:.2%}, where the "
-                    f"training rows had {usual:.2%} with negative_rate {rate:g}. {remedies[split]}"
-                )
-
     # Fields
 
     def choose_fields(self, sample: Records) -> dict[str, Field]:
         if len(self.candidates) > MOST_FIELDS:
             raise InputError(f"{self.title} has over {MOST_FIELDS:,} columns. Use `data.ignore`.")
         weights = as_weights(sample[self.roles["weight"]]) if "weight" in self.roles else None
-        evidence = Evidence(self._labels(sample), weights)
+        evidence = Evidence(self.labels_of(sample), weights)
         if is_matrix(sample.table[first := (self.candidates or sample.names)[0]].type):
             return self.named or sparse_fields(first, sample, self.chunks)
         given = self.named, self.candidates, sample
@@ -427,7 +340,7 @@ class Table(DataModule):
         return {k: f for k, f in fields.items() if ignored.isdisjoint(map(plain, [k, *f.columns]))}
 
     def show_fields(self) -> None:
-        labels = self._labels(self.sample)
+        labels = self.labels_of(self.sample)
         high = labels > np.median(labels) if self.task == "regression" else labels
         field_report.warn_of_leaks(self.encoder, self.sample, high)
         headers = [source.names for some in self.inputs.values() for source in some]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
@@ -129,6 +129,7 @@ def by_value(cells: pa.ChunkedArray) -> pa.DictionaryArray:
     return cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
 
 
+@lru_cache(4096)
 def plain(name: str) -> str:
     """A column's name, less what people vary without meaning to."""
     return "".join(name.casefold().replace("_", " ").split())

@@ -15,6 +15,7 @@ from fm_lightning.data.folds import Folds
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.provenance import Provenance
 from fm_lightning.data.splits import TEST, TRAIN, VAL
+from fm_lightning.data.warm_fields import adopt_fields, extended_encoder
 from fm_lightning.errors import InputError, require
 from fm_lightning.features.drift import Reference
 from fm_lightning.features.encoder import Encoder
@@ -51,9 +52,11 @@ class Start:
         if data.task == "ranking":
             return cls._for_ranking(model, data, kind)
         if resumed:
-            data.adopt_fields(encoder := model.encoder)
+            adopt_fields(data, encoder := model.encoder)
         elif model.trained:
-            encoder = data.extended(model.encoder, not model.repeats_rows, model.forget_after)
+            encoder = extended_encoder(
+                data, model.encoder, not model.repeats_rows, model.forget_after
+            )
         else:
             encoder = data.encoder
         least = encoder.size * model.members, model.rank, choose_backend("torch")

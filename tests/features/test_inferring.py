@@ -38,7 +38,7 @@ def encoded(source, **options):
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    monkeypatch.setattr("fm_lightning.data.module.SAMPLE_ROWS", 1000)
+    monkeypatch.setattr("fm_lightning.data.prepared.SAMPLE_ROWS", 1000)
 
 
 @pytest.mark.usefixtures("small_sample")

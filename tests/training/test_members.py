@@ -94,7 +94,7 @@ def test_weights_whose_members_have_had_all_rows_do_not_validate_on_them():
 
 def test_a_large_log_gets_one_member_and_plain_buckets_and_a_warm_start_keeps_its_own(monkeypatch):
     small, _ = fit(DeepFM, Table(clicks(600), "clicked"))
-    monkeypatch.setattr("fm_lightning.data.module.LARGE_ROWS", 1000)
+    monkeypatch.setattr("fm_lightning.data.prepared.LARGE_ROWS", 1000)
     large, _ = fit(DeepFM, Table(clicks(seed=1), "clicked"), epochs=1)
     trainer(max_epochs=1).fit(small, Table(clicks(seed=1), "clicked"))
     assert [(it.members, it.encoder.fields["price"].smooth) for it in (large, small)] == [
