@@ -36,7 +36,7 @@ bench: .venv/installed .venv-peers/installed
 
 accuracy: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/accuracy.py
-	$(BIN)/python benchmarks/ranking.py accuracy
+	$(BIN)/python benchmarks/ranking.py accuracy new_items
 
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers

@@ -27,10 +27,11 @@ def read_events(folder):
 def hold_out(events, films, case):
     """The known events, those to find, and the films to rank.
 
-    For `new items`, every fifth film is held out, and only those are ranked.
+    For `new items`, every fifth film is held out, and only those are ranked. For `new items 3`,
+    that begins with the film at place 3.
     """
-    if case == "new items":
-        new = films[::5]
+    if case.startswith("new items"):
+        new = films[int(case.removeprefix("new items") or 0) :: 5]
         return events[~events.item.isin(new.item)], events[events.item.isin(new.item)], new
     users = events.groupby("user").user
     latest = users.cumcount(ascending=False) < np.ceil(users.transform("size") / 5)

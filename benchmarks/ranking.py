@@ -1,6 +1,6 @@
 """The top ten from events, beside the peers. `make accuracy` and `make bench` each run a part.
 
-python benchmarks/ranking.py [accuracy] [speed] [scale]
+python benchmarks/ranking.py [accuracy] [new_items] [speed] [scale]
 """
 
 import os
@@ -49,6 +49,15 @@ def accuracy():
             row(title, name, *figures, f"{median(run['cpu'] for run in runs):.1f}")
 
 
+def new_items():
+    """Which films are new moves the figures more than the model does, so each fifth has a turn."""
+    header("New films, from place", "FM", "LightFM, WARP")
+    for case in (f"new items {first}" for first in range(5)):
+        given = folder_of("100k"), case, 0
+        results = mine("measure", WORK / "runs", *given), theirs("lightfm", *given)
+        row(case[-1], *(f"{each['ndcg']:.3f}" for each in results))
+
+
 def speed():
     header("Training on MovieLens 100K", "Seconds", "NDCG@10")
     folder, results = folder_of("100k"), {}
@@ -78,6 +87,6 @@ def scale():
 
 if __name__ == "__main__":
     WORK.mkdir(exist_ok=True)
-    for section in (accuracy, speed, scale):
+    for section in (accuracy, new_items, speed, scale):
         if section.__name__ in sys.argv or len(sys.argv) == 1:
             section()

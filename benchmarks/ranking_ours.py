@@ -29,7 +29,7 @@ def measure(work, folder, case, seed):
         "latest": with_times(events, films),
         "no time": Interactions(known[["user", "item"]], "user", "item", items=films),
         "new items": with_times(known, films.drop(ranked.index)),
-    }[case]
+    }[case.rstrip(" 01234")]
     warm_up(work, events, films)
     start = time.process_time()
     run = fit(FM(), data, default_root_dir=work, seed_everything=int(seed), final=case != "latest")

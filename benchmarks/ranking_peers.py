@@ -54,7 +54,7 @@ def lightfm(had, films, seed, case, **_):
     features = sparse.csr_matrix(films.genres.str.get_dummies().to_numpy("f"))
     more = (
         pd.get_dummies(films.year).to_numpy("f")
-        if case == "new items"
+        if case.startswith("new items")
         else sparse.eye(len(films), dtype="f")
     )
     features = sparse.hstack([features, more], "csr")

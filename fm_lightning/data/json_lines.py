@@ -63,6 +63,7 @@ def read_json(
                 line = first + first_faulty_line(block, lambda some: some.strip() and parse(some))
                 change = re.search(r"Column\(/.+ changed from \w+ to \w+", str(error))
                 problem = change[0] if change else "Each line must be one JSON object"
+                problem += ", with null in place of NaN" * (b"NaN" in block and not change)
                 raise InputError(f"{path}, line {line}: {problem}.") from None
             if table is not None and len(table) != sum(filled):
                 raise InputError(f"{path}: Each line must be one JSON object.")

@@ -31,7 +31,7 @@ from fm_lightning.inference.scoring import (
 )
 from fm_lightning.inference.spool import Cells, Spool
 from fm_lightning.models.base import Model
-from fm_lightning.nn.intervals import GROUPS, Scored, measure
+from fm_lightning.nn.intervals import GROUPS, Measured, Scored, measure
 from fm_lightning.progress import counted
 
 SAMPLE_ROWS, CHECKED_ROWS, FEW_GROUPS = 10_000, 2**15, 30
@@ -96,18 +96,24 @@ class LabelledEvaluation(Evaluation):
                 spool.add(part, [Cells.of(records[name]) for name in self.by])
                 sample = _thinned(sample, records, spool.rows) if in_full else []
             self._check(spool)
-            self.put(spool.rows, measure(spool.parts, task.name, bool(trials)))
+            self.put(*self._measured(spool))
             self.report["calibration"] = _curve(spool, task.logistic)
             for at, name in enumerate(self.by):
                 spools, whole = spool.slices(at)
                 slices = {}
                 for value, own in spools.items():
                     with own:
-                        slices[value] = own.rows, measure(own.parts, task.name, bool(trials))
+                        slices[value] = self._measured(own)
                 self.put_slices(name, slices, whole)
         if in_full:
             some = replace(join([each for each, _ in sample]), parse_options=self.parse_options)
             self.report["fields"] = _gains(self.model, self._encoded(some))
+
+    def _measured(self, spool: Spool) -> tuple[int, Measured]:
+        """With `trials`, each impression is a row."""
+        counted = bool(self.options["trials"])
+        rows = round(spool.weight) if counted else spool.rows
+        return rows, measure(spool.parts, self.model.task.name, counted)
 
     def _labels(self, records: Records) -> np.ndarray:
         options, column = self.options, records[self.label]

@@ -36,6 +36,7 @@ class Cells(NamedTuple):
 class Spool(AbstractContextManager):
     def __init__(self) -> None:
         self.file, self.rows = TemporaryFile(), 0  # noqa: SIM115
+        self.weight = 0.0
         self.starts: list[int] = []
 
     def __exit__(self, *_: object) -> None:
@@ -45,7 +46,7 @@ class Spool(AbstractContextManager):
         self.file.seek(0, 2)
         self.starts.append(self.file.tell())
         pickle.dump((part, columns), self.file)
-        self.rows += len(part.labels)
+        self.rows, self.weight = self.rows + len(part.labels), self.weight + part.weights.sum()
 
     def _read(self) -> Iterator[tuple[Scored, Sequence[Cells]]]:
         for start in self.starts:
