@@ -54,7 +54,7 @@ def test_a_fit_on_raw_columns_learns_from_every_row_and_leaves_no_trace(capfd, m
 
 def test_the_weights_and_factors_of_a_matrix_give_its_predictions():
     rng = np.random.default_rng(0)
-    matrix = sparse.random_array((300, 12), density=0.4, rng=rng).tocsr() * 50
+    matrix = sparse.random_array((300, 12), density=0.4, random_state=rng).tocsr() * 50
     dense = matrix.toarray()
     fitted = FMRegressor(members=3, max_epochs=3).fit(
         matrix, dense[:, 0] * dense[:, 1] + 9 * dense[:, 2]

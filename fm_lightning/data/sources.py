@@ -191,7 +191,7 @@ class Stream(Source):
     """Anything with Arrow's stream interface. DuckDB has one stream open at a time."""
 
     def __init__(self, data: Any, title: str) -> None:
-        self.data = data
+        self.data, self.used_up = data, False
         try:
             with pa.RecordBatchReader.from_stream(data) as reader:
                 super().__init__(title, flat_names(reader.schema))
@@ -199,6 +199,9 @@ class Stream(Source):
             raise InputError(f"Give a table, not a {type(data).__name__}.") from None
 
     def blocks(self, found: list[int]) -> Iterator[Records]:
+        if self.used_up:
+            raise InputError(f"{self.title} is a reader, and is needed twice. Call its read_all().")
+        self.used_up = isinstance(self.data, pa.RecordBatchReader)
         with pa.RecordBatchReader.from_stream(self.data) as reader:
             yield from self.numbered(flattened(pa.table(it)).select(found) for it in reader)
 

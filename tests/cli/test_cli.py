@@ -18,7 +18,7 @@ FIGURES = {
     f"{part}/{name}" for part in ("train", "val", "test") for name in ("bce", "auroc", "accuracy")
 }
 FIGURES |= {"train/loss", "train/l2", "test/normalized_entropy", "test/calibration"}
-FIGURES |= {
+INTERVALS = {
     f"test/{name}/{end}"
     for name in ("bce", "auroc", "accuracy", "calibration")
     for end in ("low", "high")
@@ -59,7 +59,7 @@ def test_every_config_of_labels_fits_and_fills_its_run_folder(
     sampled = (
         {"train/l2", "val/bce", "val/auroc", "val/accuracy"} if "bayes" in config.stem else set()
     )
-    assert {name for name in figures if "chosen/" not in name} == FIGURES - sampled
+    assert {name for name in figures if "chosen/" not in name} == FIGURES - sampled | INTERVALS
     assert all(map(math.isfinite, figures.values()))
     assert figures["train/loss"] == pytest.approx(figures["train/bce"] + figures.get("train/l2", 0))
     assert {path.name for path in folder.glob("checkpoints/*")} == {

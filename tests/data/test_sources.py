@@ -175,3 +175,9 @@ def test_a_row_of_dicts_is_read_alike_whatever_its_neighbours_lack():
     np.testing.assert_allclose(
         [*scores[:2], *predictor.predict([without])], predictor.predict(rows)[1], atol=1e-7
     )
+
+
+def test_a_reader_that_would_be_read_twice_is_refused():
+    reader = pa.table(ROWS.assign(shown=9)).to_reader()
+    with pytest.raises(InputError, match="is needed twice"):
+        Table(reader, "clicked", trials="shown").setup()

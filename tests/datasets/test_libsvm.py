@@ -21,7 +21,7 @@ def one_hot(rows=600):
 
 def test_it_reads_what_scikit_learn_does(monkeypatch):
     monkeypatch.setattr("fm_lightning.data.libsvm.BLOCK_BYTES", 500)
-    matrix = sparse.random_array((200, 50), density=0.05, rng=0) * 1e20
+    matrix = sparse.random_array((200, 50), density=0.05, random_state=0) * 1e20
     dump_svmlight_file(
         matrix, np.arange(200) % 7, "a.svm", comment="hello", query_id=np.arange(200)
     )
@@ -83,7 +83,7 @@ def test_the_fields_of_libffm_are_fields(kind):
 
 
 def test_rows_with_no_fields_are_shared_out_for_the_threads():
-    matrix = sparse.random_array((300, 2000), density=0.1, rng=0)
+    matrix = sparse.random_array((300, 2000), density=0.1, random_state=0)
     dump_svmlight_file(matrix, np.arange(300) % 2, "a.svm")
     cells = [field.cells for field in fit(FM, LibSVM("a.svm"), epochs=1)[0].encoder.fields.values()]
     np.testing.assert_allclose(cells, [50] * 4, rtol=0.1)
