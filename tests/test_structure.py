@@ -28,7 +28,7 @@ def lines_with(pattern, folders="*", but=()):
 
 
 def test_only_the_command_line_spells_a_flag():
-    flag = r"(?<![\w-])--[a-z]"
+    flag = r"(?<![\w-])--(?!logdir)[a-z]"  # That one is TensorBoard's.
     assert lines_with(flag, "cli")
     assert lines_with(flag, but=("cli/", "datasets/downloads.py")) == []  # That one runs pip.
 

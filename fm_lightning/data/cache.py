@@ -6,6 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,7 +14,6 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from fm_lightning.errors import InputError
-from fm_lightning.threads import in_parallel
 
 VARIABLE = "FM_LIGHTNING_CACHE"
 KEPT_DAYS = 7
@@ -47,7 +47,8 @@ class Cache:
         package = Path(__file__).parent.parent
         files = (path for name in PREPARING for path in sorted((package / name).rglob("*.py")))
         code = [path.read_bytes() for path in (package / "batch.py", *files)]
-        stamps = in_parallel(_stamp, self.files)
+        with ThreadPoolExecutor() as pool:
+            stamps = list(pool.map(_stamp, self.files))
         self.folder = cache_root() / (PREFIX + digest(stamps, settings, code))
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
