@@ -44,7 +44,7 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 class AllRows(Table):
-    """None are kept for a test. A tenth validate, but never the last rows of a class."""
+    """None are kept for a test. A tenth validate, and each class keeps a row that trains."""
 
     def assign_splits(self, seen: np.ndarray | None) -> np.ndarray:
         labels = np.concatenate([self.labels_of(chunk) for chunk in self.chunks])

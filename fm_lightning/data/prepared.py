@@ -291,8 +291,15 @@ class PreparedData(DataSet):
                 )
                 if uncounted is not None and (old := uncounted[start + rows]).any():
                     repeats = ~old * (1 if repeats is None else repeats)
-                yield replace(taken, repeats=repeats)
+                labels = self._own_labels(self.targets(taken, splits[rows]), splits[rows])
+                yield replace(taken, repeats=repeats, labels=labels)
             start += len(chunk)
+
+    def _own_labels(self, targets: dict[str, np.ndarray], splits: np.ndarray) -> np.ndarray | None:
+        """As `Records.labels` has them, if each row is one click or non-click."""
+        if self.task != "binary" or self.is_counted:
+            return None
+        return np.where(splits == TRAIN, targets["labels"], -1)
 
     @cached_property
     def sample(self) -> Records:
@@ -325,7 +332,8 @@ class PreparedData(DataSet):
             fitted.append(Encoder.fit(self.fields, self.training_rows("counting")))
             (folder / "fields.json").write_text(fitted[0].json)
 
-        folder = self.cache.entry("encoder", (self._splits_key, self.fields), build)
+        key = self._splits_key, self.fields, self.target_settings()
+        folder = self.cache.entry("encoder", key, build)
         return fitted[0] if fitted else Encoder.from_json((folder / "fields.json").read_text())
 
     def asked_fields(self, encoder: Encoder) -> dict[str, Field]:
@@ -347,12 +355,14 @@ class PreparedData(DataSet):
 
     def _encoded_chunks(self, encoder: Encoder) -> Iterator[tuple[Rows, np.ndarray]]:
         for chunk, splits in self._with_splits("encoding"):
-            rows = encoder.encode(chunk.select(encoder.columns, self.title))
-            targets: dict[str, Any] = {
+            selected = chunk.select(encoder.columns, self.title)
+            targets = self.targets(chunk, splits)
+            rows = encoder.encode(replace(selected, labels=self._own_labels(targets, splits)))
+            tensors: dict[str, Any] = {
                 name: torch.from_numpy(each if name == "groups" else each.astype(np.float32))
-                for name, each in self.targets(chunk, splits).items()
+                for name, each in targets.items()
             }
-            yield replace(rows, **targets), splits
+            yield replace(rows, **tensors), splits
 
     def as_logged(self, encoder: Encoder, split: int) -> Rows:
         """Training or validation rows, without the weights that undo any down-sampling."""

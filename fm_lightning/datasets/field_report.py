@@ -1,6 +1,7 @@
 """A look at the fields before training: what they are, and whether one is too good."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.compute as pc
@@ -25,12 +26,12 @@ NEARLY_ALL = 0.9
 def describe_fields(encoder: Encoder, sample: Records, validation: Rows) -> str:
     """A table of the fields, with each one's missing values and its unknown validation values."""
     width, notices = max(5, *map(len, encoder.fields)), []
-    lines = [f"{'field':{width}}  {'kind':12}{'features':>10}{'missing':>9}{'unknown':>9}"]
+    lines = [f"{'field':{width}}  {'kind':13}{'features':>9}{'missing':>9}{'unknown':>9}"]
     some = validation.take(torch.arange(0, len(validation), len(validation) // 100_000 + 1))
     counts = encoder.count_unknown(some)
     for (name, field), (unknown, values) in zip(encoder.fields.items(), counts, strict=True):
         shares = f"{_missing(field, sample):9.1%}{unknown / max(1, values):9.1%}"
-        lines.append(f"{name:{width}}  {field.kind:12}{field.size:10,}{shares}")
+        lines.append(f"{name:{width}}  {field.kind:13}{field.size:9,}{shares}")
         if unknown >= NEARLY_ALL * values > 0:
             notice = f"{name!r} is unknown in {unknown / values:.0%} of the validation rows"
             notices.append(f"{notice}, so it tells the model next to nothing. Is its kind right?")
@@ -84,7 +85,8 @@ def warn_of_leaks(encoder: Encoder, sample: Records, labels: np.ndarray) -> None
     if min(map(len, classes)) < 20:
         return
     rows = np.concatenate(classes)
-    batch, labels = encoder.encode(sample.take(rows)).as_batch(), labels[rows]
+    labels = labels[rows]
+    batch = encoder.encode(replace(sample.take(rows), labels=labels)).as_batch()
     first_items = []
     if lists := batch.lists:
         items = torch.cat([lists.indices, lists.indices.new_zeros(1)])

@@ -31,7 +31,7 @@ from fm_lightning.features.categories import Cross
 from fm_lightning.features.encoder import MOST_FIELDS, Encoder
 from fm_lightning.features.evidence import Evidence
 from fm_lightning.features.field import Field
-from fm_lightning.features.inferring import complete_fields, is_unique, spelt_like
+from fm_lightning.features.inferring import complete_fields, is_unique, spelt_like, with_label_counts
 from fm_lightning.features.kinds import Spec, from_spec, to_specs
 from fm_lightning.features.matrices import is_matrix
 from fm_lightning.features.records import SOURCE, ParseOptions, Records, plain
@@ -321,6 +321,9 @@ class Table(LabelledRows):
         fields, self.left_out = complete_fields(*given, evidence, self._is_unique)
         if not (fields := self._unless_ignored(fields)):
             raise InputError(f"{self.title} has no column to learn from.")
+        if self.task == "binary" and weights is None and not self.is_large(len(fields)):
+            inferred = (name for name in fields if name not in self.named)
+            fields |= {k: with_label_counts(fields[k], sample, evidence) for k in inferred}
         # By name, so that the order of the file's columns makes no difference.
         return dict(sorted(fields.items(), key=lambda item: plain(item[0])))
 

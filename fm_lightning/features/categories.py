@@ -61,7 +61,7 @@ class Categorical(Field):
     def find(self, ids: pa.Array) -> Features:
         """Arrow is faster than a dict, but hashes the whole vocabulary anew for each call."""
         if len(ids) < max(1000, self.size / 4):
-            return self.encode_parsed(ids.to_numpy(zero_copy_only=False))
+            return Categorical.encode_parsed(self, ids.to_numpy(zero_copy_only=False))
         found = pc.index_in(ids.cast(pa.large_string()), self._as_array).fill_null(UNKNOWN - 1)
         return Features(found.to_numpy() + 1)
 
@@ -76,7 +76,7 @@ class Categorical(Field):
 
     def extend(self, tally: Tally) -> None:
         """A value's rows in earlier fits count too, so one that comes once a day gets a feature."""
-        idle, rare = _unpacked(self.idle, self.size), _unpacked(self.rare)
+        idle, rare = unpacked(self.idle, self.size), unpacked(self.rare)
         values, counts = tally.values, tally.counts.astype(int)
         if self.vocabulary:
             idle[found := self.find(values).indices] = 0
@@ -87,19 +87,19 @@ class Categorical(Field):
             rare = rare[~np.isin(rare, codes, kind="sort")]
         few = np.flatnonzero(counts < self.min_count)[-MOST_RARE:]
         rare = np.append(rare, np.sort(checksums(values.take(few)).repeat(counts[few])))
-        self.rare, self.idle = _packed(rare[-MOST_RARE:]), _packed(idle)
+        self.rare, self.idle = packed(rare[-MOST_RARE:]), packed(idle)
         kept = pa.table({"values": values, "counts": counts}).filter(counts >= self.min_count)
         # Common values first, so that the rows a batch touches lie close together.
         kept = kept.sort_by([("counts", "descending"), ("values", "ascending")])
         self._set_vocabulary(list(dict.fromkeys([*self.vocabulary, *kept["values"].to_numpy()])))
 
     def age(self) -> None:
-        self.idle = _packed(_unpacked(self.idle, self.size) + 1)
+        self.idle = packed(unpacked(self.idle, self.size) + 1)
 
     def forget(self, after: int) -> None:
-        idle = _unpacked(self.idle, self.size)[1:]
+        idle = unpacked(self.idle, self.size)[1:]
         self._set_vocabulary(list(compress(self.vocabulary, idle < after)))
-        self.idle = _packed(np.append(0, idle[idle < after]))
+        self.idle = packed(np.append(0, idle[idle < after]))
 
     def places_in(self, old: Field) -> np.ndarray:
         assert isinstance(old, Categorical)
@@ -185,12 +185,12 @@ class Hashed(Field):
         return Features(found.astype(np.int32))
 
 
-def _packed(numbers: np.ndarray) -> str:
+def packed(numbers: np.ndarray) -> str:
     """JSON would take far longer over a list."""
     return base64.b64encode(numbers.astype("<u4").data).decode() if numbers.any() else ""
 
 
-def _unpacked(text: str, length: int = 0) -> np.ndarray:
+def unpacked(text: str, length: int = 0) -> np.ndarray:
     """With zeros up to that length."""
     numbers = np.frombuffer(base64.b64decode(text), "<u4")
     return np.pad(numbers, (0, max(0, length - len(numbers))))

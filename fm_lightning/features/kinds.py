@@ -7,6 +7,7 @@ from typing import Any
 from fm_lightning.errors import InputError, require, suggest
 from fm_lightning.features.categories import Categorical, Cross, Hashed
 from fm_lightning.features.field import Field
+from fm_lightning.features.label_counts import LabelCounts
 from fm_lightning.features.lists import List
 from fm_lightning.features.numbers import Bucketed, Number
 from fm_lightning.features.sparse import OneHot, Sparse
@@ -19,9 +20,10 @@ KINDS: dict[str, type[Field]] = {
     each.kind: each
     for each in (
         *(Categorical, Hashed, Cross, Bucketed, Number, Hour, Weekday, Day),
-        *(List, Weighted, Text, Vector, Sparse, OneHot),
+        *(LabelCounts, List, Weighted, Text, Vector, Sparse, OneHot),
     )
 }
+ID_KINDS = Categorical.kind, Hashed.kind, LabelCounts.kind
 
 Spec = str | dict[str, str | int | float | bool | list[str] | None]
 """A kind, or a mapping with `kind` and its settings. `column` is the field's name by default."""

@@ -51,6 +51,8 @@ class Records:
     parse_options: ParseOptions = field(default_factory=ParseOptions)
     repeats: np.ndarray | None = None
     """While values are counted: how many events each row stands for, if not one."""
+    labels: np.ndarray | None = None
+    """While a fit counts and encodes: each training row's 0 or 1, and -1 for any other row."""
 
     @classmethod
     def located(cls, table: pa.Table, source: str, lines: np.ndarray) -> Self:

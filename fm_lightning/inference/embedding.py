@@ -13,6 +13,7 @@ from fm_lightning.data.side_tables import find, ids_of, own_ids
 from fm_lightning.errors import InputError, require_whole
 from fm_lightning.features.categories import Categorical
 from fm_lightning.features.inferring import names_an_id
+from fm_lightning.features.kinds import ID_KINDS
 from fm_lightning.features.records import ParseOptions, Records
 from fm_lightning.inference.scoring import as_shown, present, read_chunks, read_whole
 from fm_lightning.models.base import Model
@@ -140,7 +141,7 @@ class SimilarItems:
 
 def _id_column(given: Embedder) -> str:
     fields = [it for it in given.model.encoder.fields.values() if it.column in given.columns]
-    ids = [it for it in fields if it.kind in ("categorical", "hashed")]
+    ids = [it for it in fields if it.kind in ID_KINDS]
     if given.of_queries or not ids:
         raise InputError(f"{given.sources[0].title} has no column with the id of an item.")
     if given.ranker:

@@ -11,6 +11,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from fm_lightning.errors import InputError
 from fm_lightning.features.categories import Categorical, Cross, Hashed
 from fm_lightning.features.field import UNKNOWN, Field
+from fm_lightning.features.label_counts import LabelCounts, shared_features
 from fm_lightning.features.lists import List
 from fm_lightning.features.numbers import Amount, Bucketed, Number
 from fm_lightning.features.records import ITEM
@@ -91,6 +92,10 @@ class Graph:
             text = self.Where(self.Or(*spelt), self.constant(truth), text)
         return text
 
+    def hashes(self, text: str) -> str:
+        hashes = self.MurmurHash3(self.ids(text), domain="com.microsoft", seed=0, positive=1)
+        return self.Cast(hashes, to=TensorProto.INT64)
+
     def tokens(self, text: str, pattern: str) -> str:
         """All matches, along one more axis. There may be none, and blanks fill the rest."""
         settings = {"mark": 0, "mincharnum": 1, "pad_value": "", "tokenexp": pattern}
@@ -145,9 +150,18 @@ def _(field: Cross, graph: Graph) -> Encoded:
 
 @encode.register
 def _(field: Hashed, graph: Graph) -> Encoded:
-    hashes = graph.MurmurHash3(graph.ids(field.column), domain="com.microsoft", seed=0, positive=1)
-    buckets = graph.Add(graph.Mod(graph.Cast(hashes, to=TensorProto.INT64), field.buckets), 1)
+    buckets = graph.Add(graph.Mod(graph.hashes(field.column), field.buckets), 1)
     return Encoded(graph.Where(graph.blank(field.column), UNKNOWN, buckets))
+
+
+@encode.register
+def _(field: LabelCounts, graph: Graph) -> Encoded:
+    own, counts = graph.look_up(field.column, field), field.sorted_counts
+    table = {"keys_int64s": counts[:, 0], "values_int64s": shared_features(counts[:, 1:])}
+    shared = graph.LabelEncoder(
+        graph.hashes(field.column), domain="ai.onnx.ml", default_int64=UNKNOWN, **table
+    )
+    return Encoded(graph.Where(graph.Equal(own, UNKNOWN), shared, own))
 
 
 @encode.register

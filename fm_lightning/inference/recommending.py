@@ -16,6 +16,7 @@ from fm_lightning.data.reading import SourceLike, find_sheets, with_defaults
 from fm_lightning.data.sources import Source
 from fm_lightning.errors import InputError, require, require_whole
 from fm_lightning.features.inferring import names_an_id
+from fm_lightning.features.kinds import ID_KINDS
 from fm_lightning.features.parsing import as_ids
 from fm_lightning.features.records import ParseOptions, Records, by_value, plain, position
 from fm_lightning.inference.pair_encoding import Side, encode_pairs
@@ -101,7 +102,7 @@ class Recommender:
         """Of these columns, the one in the file that is named like an id and has most features."""
         shared = [name for name in columns if plain(name) in map(plain, past.names)]
         fields = self.model.encoder.fields.values()
-        ids = [f for f in fields if f.kind in ("categorical", "hashed") and f.column in shared]
+        ids = [f for f in fields if f.kind in ID_KINDS and f.column in shared]
         if not ids:
             among = ", ".join(columns)
             raise InputError(f"{past.title} has no id among {among}. Set `command.exclude_on`.")
