@@ -31,9 +31,10 @@ from fm_lightning.features.categories import Cross
 from fm_lightning.features.encoder import MOST_FIELDS, Encoder
 from fm_lightning.features.evidence import Evidence
 from fm_lightning.features.field import Field
-from fm_lightning.features.inferring import complete_fields, is_unique, spelt_like, with_label_counts
+from fm_lightning.features.inferring import complete_fields, is_unique, spelt_like
 from fm_lightning.features.kinds import Spec, from_spec, to_specs
 from fm_lightning.features.matrices import is_matrix
+from fm_lightning.features.rare_ids import with_label_counts
 from fm_lightning.features.records import SOURCE, ParseOptions, Records, plain
 from fm_lightning.features.sparse import sparse_fields
 
@@ -244,7 +245,7 @@ class Table(LabelledRows):
         for name in self.given.get("ignore", ()):
             known = [*self.inputs[TRAIN][0].names, *self.named, *self._earlier_encoder.fields]
             if plain(name) not in map(plain, [*known, *(self.earlier.options.get("ignore") or ())]):
-                self._own_name(re.sub("_(hour|weekday)$", "", name), "ignore")
+                self._own_name(re.sub("_(hour|weekday|by_.+)$", "", name), "ignore")
         named = [name for field in self.named.values() for name in field.columns]
         return list(dict.fromkeys([*self.roles.values(), *self.candidates, *named, *self.dropped]))
 
@@ -322,8 +323,9 @@ class Table(LabelledRows):
         if not (fields := self._unless_ignored(fields)):
             raise InputError(f"{self.title} has no column to learn from.")
         if self.task == "binary" and weights is None and not self.is_large(len(fields)):
-            inferred = (name for name in fields if name not in self.named)
-            fields |= {k: with_label_counts(fields[k], sample, evidence) for k in inferred}
+            inferred = {name: field for name, field in fields.items() if name not in self.named}
+            counting = with_label_counts(inferred, sample, evidence.labels)
+            fields |= self._unless_ignored(counting) | self._unless_ignored(self.named)
         # By name, so that the order of the file's columns makes no difference.
         return dict(sorted(fields.items(), key=lambda item: plain(item[0])))
 

@@ -10,7 +10,7 @@ from fm_lightning.features.records import Column
 
 CONVINCING = 5.0
 """A z-score that chance reaches in about one column of a thousand, since its tail is long."""
-RANGES, RARE = 32, 8
+RANGES = 32
 MOST_FROM_ONE = 10
 """So that one odd number, such as 0 among counts, does not make a column of ids."""
 
@@ -63,22 +63,6 @@ class Evidence:
         repeated = (column.counts > 1) & (variances > 1e-18)
         chi_squares = (sums[repeated] ** 2 / variances[repeated]).clip(max=MOST_FROM_ONE)
         return float((chi_squares - 1).sum() / np.sqrt(2 * max(1, len(chi_squares))))
-
-    def of_other_rows(self, column: Column) -> tuple[float, float]:
-        """How much likelier a click is if the value's one other row has a click, and the z-score.
-
-        It goes by the pairs among the rows of rare values.
-        """
-        clicks = np.bincount(column.codes, self.labels)
-        rare = (column.counts > 1) & (column.counts < RARE)
-        ones, zeros, others = clicks[rare], (column.counts - clicks)[rare], column.counts[rare] - 1
-        both, mixed, neither = (
-            (pairs / others).sum() for pairs in (ones * (ones - 1), ones * zeros, zeros * (zeros - 1))
-        )
-        if not (both and neither):
-            return 0.0, 0.0
-        gain = both / (both + mixed) - mixed / (mixed + neither)
-        return gain, gain * np.sqrt(column.counts[rare].sum() / 2)
 
 
 def _ranges(numbers: np.ndarray, count: int) -> np.ndarray:

@@ -13,7 +13,6 @@ from fm_lightning.features import parsing, times
 from fm_lightning.features.categories import Categorical
 from fm_lightning.features.evidence import CONVINCING, Evidence
 from fm_lightning.features.field import Field
-from fm_lightning.features.label_counts import LabelCounts
 from fm_lightning.features.lists import SEPARATORS, List, evident_separator, is_list
 from fm_lightning.features.numbers import Amount, Bucketed
 from fm_lightning.features.parsing import Reading, as_ids, number_readings, without_blanks
@@ -42,9 +41,6 @@ FEW = 64
 FINE_BUCKETS, MANY_ROWS = 64, 5000
 MOSTLY = 0.9
 """If this share of a column is numbers or times, then the rest is a mistake, and is reported."""
-SHARING, SAME_EVENT = 3.0, 0.7
-"""The least z-score for label counts. Rows whose labels agree more closely than the second are
-likely one event that was logged twice, and a held-out row must not be told its twin's label."""
 
 
 def complete_fields(
@@ -133,17 +129,6 @@ def infer_fields(column: Column, evidence: Evidence) -> Fields:
         common = column.counts[present & (column.counts > 4)].sum() > len(column.codes) / 5
         return {name: Text(name)} | ({f"{name}_id": Categorical(name)} if common else {})
     return as_id
-
-
-def with_label_counts(field: Field, sample: Records, evidence: Evidence) -> Field:
-    """Change a category if most rows are alone with their value, and the others share labels."""
-    if type(field) is not Categorical:
-        return field
-    column = sample[field.column]
-    if (column.counts == 1).sum() <= len(sample) / 2:
-        return field
-    gain, score = evidence.of_other_rows(column)
-    return LabelCounts(field.column) if score > SHARING and gain < SAME_EVENT else field
 
 
 def _with_numbers(column: Column, separators: str) -> Field | None:

@@ -7,7 +7,7 @@ from typing import Any
 from fm_lightning.errors import InputError, require, suggest
 from fm_lightning.features.categories import Categorical, Cross, Hashed
 from fm_lightning.features.field import Field
-from fm_lightning.features.label_counts import LabelCounts
+from fm_lightning.features.label_counts import CrossCounts, LabelCounts
 from fm_lightning.features.lists import List
 from fm_lightning.features.numbers import Bucketed, Number
 from fm_lightning.features.sparse import OneHot, Sparse
@@ -20,7 +20,7 @@ KINDS: dict[str, type[Field]] = {
     each.kind: each
     for each in (
         *(Categorical, Hashed, Cross, Bucketed, Number, Hour, Weekday, Day),
-        *(LabelCounts, List, Weighted, Text, Vector, Sparse, OneHot),
+        *(LabelCounts, CrossCounts, List, Weighted, Text, Vector, Sparse, OneHot),
     )
 }
 ID_KINDS = Categorical.kind, Hashed.kind, LabelCounts.kind
@@ -40,7 +40,7 @@ def _from_settings(name: str, settings: dict[str, Any]) -> Field:
     kind = str(settings.pop("kind", None))
     if kind not in KINDS:
         raise InputError(f"there is no kind {kind!r}. {suggest(kind, KINDS)}")
-    if kind == "cross":
+    if issubclass(KINDS[kind], Cross):
         columns = settings.pop("columns", None)
         require(isinstance(columns, list) and len(columns) == 2, "columns", columns, "two names")
         require("default" not in settings, "default", settings.get("default"), "a column's own")

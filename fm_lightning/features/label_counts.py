@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fm_lightning.errors import InputError
-from fm_lightning.features.categories import Categorical, hashes, packed, unpacked
+from fm_lightning.features.categories import Categorical, Cross, hashes, packed, unpacked
 from fm_lightning.features.field import UNKNOWN, Features, Tally
 from fm_lightning.features.records import Column, Records
 
@@ -92,6 +92,13 @@ class LabelCounts(Categorical):
     def encode_parsed(self, values: np.ndarray) -> Features:
         own, counts = super().encode_parsed(values).indices, self._counts_of(hashes(values))
         return Features(np.where(own == UNKNOWN, shared_features(counts), own))
+
+
+@dataclass
+class CrossCounts(LabelCounts, Cross):
+    """The same for the pairs of values that two columns take together."""
+
+    kind = "cross_counts"
 
 
 def shared_features(counts: np.ndarray) -> np.ndarray:

@@ -244,7 +244,8 @@ def _numbers(field: Field) -> list[float]:
 def _texts(field: Field, column: str) -> list[str]:
     known = vars(field).get("vocabulary", ["a", "7"])[:20]
     if isinstance(field, Cross):
-        return [each.split(ITEM)[field.columns.index(column)] for each in known[:3]]
+        pairs = [each.split(ITEM) for each in known if ITEM in each]
+        return [each[field.columns.index(column)] for each in pairs[:3]]
     if isinstance(field, Text):
         return [f"{a.capitalize()}, {b} x{a} {b}!" for a, b in zip(known, known[::-1], strict=True)]
     # Values that only resemble known ones show a field that maps its values before it looks.

@@ -11,7 +11,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from fm_lightning.errors import InputError
 from fm_lightning.features.categories import Categorical, Cross, Hashed
 from fm_lightning.features.field import UNKNOWN, Field
-from fm_lightning.features.label_counts import LabelCounts, shared_features
+from fm_lightning.features.label_counts import CrossCounts, LabelCounts, shared_features
 from fm_lightning.features.lists import List
 from fm_lightning.features.numbers import Amount, Bucketed, Number
 from fm_lightning.features.records import ITEM
@@ -143,9 +143,12 @@ def _(field: Categorical, graph: Graph) -> Encoded:
 
 @encode.register
 def _(field: Cross, graph: Graph) -> Encoded:
+    return Encoded(graph.look_up(_joined(field, graph), field))
+
+
+def _joined(field: Cross, graph: Graph) -> str:
     first, second = map(graph.ids, field.columns)
-    joined = graph.StringConcat(graph.StringConcat(first, graph.constant(ITEM)), second)
-    return Encoded(graph.look_up(joined, field))
+    return graph.StringConcat(graph.StringConcat(first, graph.constant(ITEM)), second)
 
 
 @encode.register
@@ -154,12 +157,14 @@ def _(field: Hashed, graph: Graph) -> Encoded:
     return Encoded(graph.Where(graph.blank(field.column), UNKNOWN, buckets))
 
 
+@encode.register(CrossCounts)
 @encode.register
 def _(field: LabelCounts, graph: Graph) -> Encoded:
-    own, counts = graph.look_up(field.column, field), field.sorted_counts
+    keys = _joined(field, graph) if isinstance(field, Cross) else field.column
+    own, counts = graph.look_up(keys, field), field.sorted_counts
     table = {"keys_int64s": counts[:, 0], "values_int64s": shared_features(counts[:, 1:])}
     shared = graph.LabelEncoder(
-        graph.hashes(field.column), domain="ai.onnx.ml", default_int64=UNKNOWN, **table
+        graph.hashes(keys), domain="ai.onnx.ml", default_int64=UNKNOWN, **table
     )
     return Encoded(graph.Where(graph.Equal(own, UNKNOWN), shared, own))
 
