@@ -38,6 +38,7 @@ CLOCK = r"\d:\d\d"
 UNIT = re.compile(r"(?:([$€£¥₹]|[A-Z]{3} ) ?)?[-+]?\d[\d.,]* ?([$€£¥₹%]|[^\W\d_]{1,4})?")
 Fields = dict[str, Field]
 FEW = 64
+YEARS = 1450, 2100
 FINE_BUCKETS, MANY_ROWS = 64, 5000
 MOSTLY = 0.9
 """If this share of a column is numbers or times, then the rest is a mistake, and is reported."""
@@ -148,6 +149,14 @@ def _bucketed(column: Column) -> Bucketed:
 def is_unique(counts: np.ndarray) -> bool:
     """Whether nearly all values occur once. A few repeats, as from retries, do not count."""
     return bool(counts.sum() >= 20 and len(counts) >= 0.99 * counts.sum())
+
+
+def are_years(column: Column) -> bool:
+    """Where there are no labels to show that their order matters, their range does."""
+    numbers, failed = number_readings(column)[0]
+    years = numbers[~np.isnan(numbers)]
+    in_range = len(years) > 2 and YEARS[0] <= years.min() and years.max() <= YEARS[1]
+    return bool(in_range and not failed.any() and not names_an_id(column.name))
 
 
 def names_an_id(name: str) -> bool:

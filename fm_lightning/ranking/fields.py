@@ -12,7 +12,7 @@ from fm_lightning.features.categories import Categorical
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.evidence import Evidence
 from fm_lightning.features.field import Field, Tally
-from fm_lightning.features.inferring import complete_fields, spelt_like
+from fm_lightning.features.inferring import are_years, complete_fields, spelt_like, with_spelling
 from fm_lightning.features.kinds import to_specs
 from fm_lightning.features.numbers import Bucketed
 from fm_lightning.features.records import Records, plain
@@ -39,6 +39,8 @@ def choose_fields(data: DataModule) -> tuple[dict[str, Field], dict[str, str]]:
         own, _ = complete_fields(named, names, table, no_labels, lambda _: True)
         for name, field in sorted(own.items()):
             unused.pop(name, None)
+            if name not in named and type(field) is Categorical and are_years(table[field.column]):
+                field = with_spelling(Bucketed(field.column), table[field.column])
             key = f"{role} {name}" if name in fields else name
             fields[key], roles[key] = deepcopy(field), role
     for name, field in unused.items():

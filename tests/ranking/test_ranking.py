@@ -131,6 +131,15 @@ def test_new_items_are_ranked_by_their_attributes(run):
         run.predictor.recommend(query, new[["item"]])
 
 
+def test_a_year_that_no_item_had_is_ranked_as_its_neighbours_are():
+    years = ITEMS.assign(year=1950 + 2 * (np.arange(40) // 5))[["item", "year"]]
+    predictor = short(options={"items": years}, max_epochs=6).predictor
+    new = pd.DataFrame({"item": ["far", "near"], "year": [1961, 1951]})
+    for recent, first in (("i1|i3|i4|i6", "near"), ("i26|i28|i29|i31", "far")):
+        query = pd.DataFrame({"user": ["visitor"], "recent": [recent]})
+        assert predictor.recommend(query, new).item[0] == first
+
+
 def test_vectors_give_the_scores_and_the_similar_items(run):
     predictor = run.predictor
     (query,), items = predictor.embed(USERS[:1]).vector, np.stack(predictor.embed(ITEMS).vector)
