@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 import torch
 from lightning import Callback, Trainer
 from scipy import sparse
+from sklearn.metrics import roc_auc_score
 
 import fm_lightning
 from fm_lightning import FM, Criteo, DeepFM, Predictor, Table
@@ -61,6 +62,13 @@ class WithSaving(Clock):
     def on_fit_end(self, *_):
         if EPOCHS:
             EPOCHS[-1] += time.perf_counter() - self.start
+
+
+class Saved(Callback):
+    """When training has ended and its checkpoints are on the disk."""
+
+    def on_fit_end(self, *_):
+        Saved.at = time.perf_counter()
 
 
 class Idle(Stepper):
@@ -158,19 +166,26 @@ def whole(work, path, *options):
     return {"auroc": json.loads((root / "run/version_0/metrics.json").read_text())["test/auroc"]}
 
 
-def from_libsvm(work, *options):
-    """The same three files, with our test and plots. A small fit has loaded the kernels."""
-    with Path(work, "val.svm").open() as rows:
+def from_libsvm(work, extent, *options):
+    """The `whole` fit has the test rows, the test and the plots. A small fit loads the kernels.
+
+    To the `weights` is what xLearn's time has: reading two files, training, validating and saving.
+    """
+    with Path(work, "test.svm").open() as rows:
         Path(work, "small.svm").write_text("".join(islice(rows, 500)))
     root = Path(work, "runs", str(time.time_ns()))
     given = "fit", "--model=FM", "--data=LibSVM", "--final=false", "--name=run", *options
     given += "--trainer.accelerator=cpu", f"--trainer.default_root_dir={root}"
     main([*given, f"--data.path={work}/small.svm", "--trainer.max_epochs=1"])
-    files = [f"--data.{name}_path={work}/{name}.svm" for name in ("val", "test")]
+    test = "test" if extent == "whole" else "small"
+    files = f"--data.val_path={work}/val.svm", f"--data.test_path={work}/{test}.svm"
     start = time.perf_counter()
-    main([*given, f"--data.path={work}/train.svm", *files])
-    figures = json.loads((root / "run/version_1/metrics.json").read_text())
-    return {"seconds": time.perf_counter() - start, "auroc": figures["test/auroc"]}
+    main([*given, f"--data.path={work}/train.svm", *files, "--trainer.callbacks=__main__.Saved"])
+    seconds = (time.perf_counter() if extent == "whole" else Saved.at) - start
+    predictor = Predictor.load(root / "run/version_1/checkpoints/best.ckpt")
+    labels = np.load(f"{work}/encoded.npz")["test_y"]
+    auroc = roc_auc_score(labels, predictor.predict(f"{work}/test.svm"))
+    return {"seconds": seconds, "auroc": auroc}
 
 
 def as_parquet(path, work):

@@ -142,13 +142,12 @@ def files():
 def libsvm():
     """From the three text files of 1M rows in all."""
     best, aurocs = tuned_xlearn()
+    once, enough = [*TUNED, "--trainer.max_epochs=1"], 1 + aurocs.index(max(aurocs))
     for work, options, epochs in (
-        ("libsvm files to weights, at our defaults", [], 0),
-        (
-            "libsvm files to xLearn's best AUROC",
-            [*TUNED, "--trainer.max_epochs=1"],
-            1 + aurocs.index(max(aurocs)),
-        ),
+        ("libsvm files to weights, at xLearn's best AUROC", ["weights", *once], enough),
+        ("The same with our test and plots", ["whole", *once], enough),
+        ("libsvm files to weights, at the defaults", ["weights"], 0),
+        ("The same at the defaults with our test and plots", ["whole"], 0),
     ):
         runs = [
             (

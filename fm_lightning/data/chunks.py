@@ -15,6 +15,8 @@ from fm_lightning.features.records import ITEM, LINE, SOURCE, Records, by_value
 from fm_lightning.threads import in_parallel, one_ahead
 
 CHUNK_ROWS = 2**18
+MATRIX_ROWS = 2**15
+"""A sparse matrix is not held by value, so its chunks are shorter and their memory is reused."""
 
 
 def in_chunks(blocks: Iterable[Records]) -> Iterator[Records]:
@@ -27,15 +29,17 @@ def in_chunks(blocks: Iterable[Records]) -> Iterator[Records]:
 
 def regrouped(blocks: Iterable[Records]) -> Iterator[list[Records]]:
     held: list[Records] = []
-    missing = CHUNK_ROWS
+    count = 0
     for block in blocks:
+        has_matrix = any(map(is_matrix, block.table.schema.types))
+        size = min(CHUNK_ROWS, MATRIX_ROWS) if has_matrix else CHUNK_ROWS
         while len(block):
+            missing = size - count
             held.append(replace(block, table=block.table[:missing]))
             block = replace(block, table=block.table[missing:])
-            missing -= len(held[-1])
-            if not missing:
+            if (count := count + len(held[-1])) == size:
                 yield held
-                held, missing = [], CHUNK_ROWS
+                held, count = [], 0
     if held:
         yield held
 

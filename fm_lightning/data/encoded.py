@@ -52,7 +52,7 @@ def save_encoded(chunks: Iterable[tuple[Rows, np.ndarray]], features: int, folde
         assert rows.labels is not None
         for split in (TRAIN, VAL, TEST):
             own = torch.from_numpy(np.flatnonzero(splits == split))
-            _append(rows.take(own), folder / str(split))
+            _append(rows if len(own) == len(rows) else rows.take(own), folder / str(split))
         trains = splits == TRAIN
         labels = rows.labels.numpy()[trains]
         weights = np.ones(len(labels)) if rows.weights is None else rows.weights.numpy()[trains]

@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 
 import numpy as np
-from scipy import sparse
 
 from fm_lightning.features.categories import Categorical
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
-from fm_lightning.features.matrices import as_matrix, is_matrix
+from fm_lightning.features.matrices import as_cells, is_matrix
 from fm_lightning.features.numbers import Amount
 from fm_lightning.features.parsing import as_ids, checksums
 from fm_lightning.features.records import Column, Records
@@ -44,24 +43,24 @@ def hash_numbers(numbers: np.ndarray) -> np.ndarray:
     return mix(rounded.view(np.uint32).astype(np.uint64))
 
 
-def hash_rows(matrix: sparse.csr_array) -> np.ndarray:
+def hash_rows(indices: np.ndarray, values: np.ndarray | None, starts: np.ndarray) -> np.ndarray:
     """It goes some rows at a time, whose cells stay in the cache."""
     sums = []
-    for start in range(0, matrix.shape[0], 2048):
-        bounds = matrix.indptr[start : start + 2049]
+    for start in range(0, len(starts) - 1, 2048):
+        bounds = starts[start : start + 2049]
         own, cells = slice(bounds[0], bounds[-1]), np.zeros(bounds[-1] - bounds[0] + 1, np.uint32)
-        cells[:-1] = matrix.indices[own]
+        cells[:-1] = indices[own]
         cells *= np.uint32(0x9E3779B1)
-        cells[:-1] += matrix.data[own].view(np.uint32)
+        cells[:-1] += (np.float32(1) if values is None else values[own]).view(np.uint32)
         cells ^= cells >> np.uint32(15)
         cells *= np.uint32(0x85EBCA6B)
         sums.append(np.add.reduceat(cells, bounds[:-1] - bounds[0], dtype=np.uint64))
-    return mix(np.concatenate(sums) * (np.diff(matrix.indptr) > 0))
+    return mix(np.concatenate(sums) * (np.diff(starts) > 0))
 
 
 def hash_ids(column: Column) -> np.ndarray:
     if is_matrix(column.values.type):
-        return hash_rows(as_matrix(column.values))
+        return hash_rows(*as_cells(column.values))
     return mix(checksums(as_ids(column.values)).astype(np.uint64)).take(column.codes)
 
 

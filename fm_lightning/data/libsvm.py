@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.csv
 from scipy import sparse
 
-from fm_lightning.data.opening import first_faulty_line, reading, whole_lines
+from fm_lightning.data.opening import count_lines, first_faulty_line, reading, whole_lines
 from fm_lightning.errors import InputError
 from fm_lightning.features.encoder import MOST_FIELDS
 from fm_lightning.features.matrices import FIELD_BITS, LIBFFM, LIBSVM, as_column
@@ -25,7 +25,7 @@ from fm_lightning.features.records import Records
 from fm_lightning.threads import in_parallel
 
 LABEL = "label"
-BLOCK_BYTES, BLOCKS_AT_A_TIME = 2**21, 8
+BLOCK_BYTES, BLOCKS_AT_A_TIME = 2**19, 16
 ONE_IN_A_LINE = bytes.maketrans(b" \t+", b"\n\n0")
 """Arrow takes no plus sign, and a 0 in its place changes no number."""
 IGNORED = re.compile(rb"#.*|^[ \t]*qid:\d+[ \t]*|(?<=[ \t])qid:\d+|^[ \t]+", re.MULTILINE)
@@ -73,16 +73,7 @@ def _as_records(path: Path, layout: Layout, block: bytes, first: int) -> Records
 
 def _parse(block: bytes, layout: Layout) -> tuple[pa.Table, np.ndarray]:
     """The rows, and their lines from 0 on. It raises ValueError if any is malformed."""
-    types = {"field": pa.int64()} if layout.with_fields else {}
-    types |= {"index": pa.int64(), "value": pa.float32()}
-    marker = b"-1:" * (len(types) - 1) + b"0 " * (not layout.labelled)
-    text = (marker + block[:-1].replace(b"\n", b"\n" + marker)).translate(ONE_IN_A_LINE)
-    cells = pyarrow.csv.read_csv(
-        pa.BufferReader(text),
-        pyarrow.csv.ReadOptions(column_names=types, use_threads=False, block_size=len(text) + 1),
-        pyarrow.csv.ParseOptions(delimiter=":", quote_char=False),
-        pyarrow.csv.ConvertOptions(column_types=types, null_values=[""]),
-    )
+    cells = _cells(block, layout)
     *keys, values = (each.to_numpy() for each in cells.columns)
     is_cell = keys[0] >= 0
     starts, blank = np.flatnonzero(~is_cell), np.isnan(values)
@@ -91,17 +82,40 @@ def _parse(block: bytes, layout: Layout) -> tuple[pa.Table, np.ndarray]:
     labels, values, keys = values[starts[lines]], values[is_cell], [it[is_cell] for it in keys]
     limits = [MOST_FIELDS, 2**FIELD_BITS] if layout.with_fields else [2**62]
     if (
-        len(starts) != block.count(b"\n")
+        len(starts) != count_lines(block)
         or any(it.null_count for it in cells.columns[:-1])
         or not (np.isfinite(labels).all() and np.isfinite(values).all())
-        or any(
-            it.view(np.uint64).max(initial=0) >= most for it, most in zip(keys, limits, strict=True)
-        )
+        or keys[-1].min(initial=0) < 0
+        or any(int(it.max(initial=0)) >= most for it, most in zip(keys, limits, strict=True))
     ):
         raise ValueError
-    indices = keys[0] << FIELD_BITS | keys[1] if layout.with_fields else keys[0]
+    indices = keys[0].astype(np.int64) << FIELD_BITS | keys[1] if layout.with_fields else keys[0]
     width = int(indices.max(initial=0)) + 1
     dtype = np.int32 if width < 2**31 else np.int64
     bounds = np.append(0, lengths[lines].cumsum()).astype(dtype)
-    matrix = sparse.csr_array((values, indices.astype(dtype), bounds), (len(lines), width))
-    return pa.table([*[labels] * layout.labelled, as_column(matrix)], layout.names), lines
+    matrix = sparse.csr_array(
+        (values, indices.astype(dtype, copy=False), bounds), (len(lines), width)
+    )
+    return pa.table(
+        [*[labels.astype(np.float32)] * layout.labelled, as_column(matrix)], layout.names
+    ), lines
+
+
+def _cells(block: bytes, layout: Layout) -> pa.Table:
+    """Most files have only small whole numbers, which take less time and memory."""
+    names = ["field"] * layout.with_fields + ["index", "value"]
+    marker = b"-1:" * (len(names) - 1) + b"0 " * (not layout.labelled)
+    text = (marker + block.replace(b"\n", b"\n" + marker)).translate(ONE_IN_A_LINE)
+
+    def read(keys: pa.DataType, values: pa.DataType) -> pa.Table:
+        types = dict.fromkeys(names, keys) | {"value": values}
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(memoryview(text)[: -len(marker)]),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text)),
+            pyarrow.csv.ParseOptions(delimiter=":", quote_char=False),
+            pyarrow.csv.ConvertOptions(column_types=types, null_values=[""]),
+        )
+
+    with suppress(pa.ArrowInvalid):
+        return read(pa.int32(), pa.float32() if b"." in block or b"x" in block else pa.int8())
+    return read(pa.int64(), pa.float32())

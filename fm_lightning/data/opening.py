@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path, PurePath
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
@@ -55,7 +56,12 @@ def whole_lines(path: Path, encoding: str | None, size: int) -> Iterator[tuple[b
             block = block.removeprefix(b"\xef\xbb\xbf") if line == 1 else block
             block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
             yield (block := block if block.endswith(b"\n") else block + b"\n"), line
-            line += block.count(b"\n")
+            line += count_lines(block)
+
+
+def count_lines(block: bytes) -> int:
+    """`bytes.count` takes five times as long, and holds the GIL."""
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
 
 
 def first_faulty_line(block: bytes, parse: Callable[[bytes], object]) -> int:

@@ -30,6 +30,7 @@ from fm_lightning.features.field import Field
 from fm_lightning.features.numbers import Bucketed
 from fm_lightning.features.records import Records
 from fm_lightning.progress import counted
+from fm_lightning.threads import one_ahead
 
 SAMPLE_ROWS = 50_000
 LARGE_ROWS, LARGE_CELLS = 200_000, 6_000_000
@@ -344,7 +345,7 @@ class PreparedData(DataSet):
             key = self._splits_key, self.task, self.target_settings(), encoder.json
 
             def build(folder: Path) -> None:
-                save_encoded(self._encoded_chunks(encoder), encoder.size, folder)
+                save_encoded(one_ahead(self._encoded_chunks(encoder)), encoder.size, folder)
                 leaks.refuse_copies(self.hashed(encoder), list(self.given_splits().values()))
 
             folder = self.cache.entry("encoded", key, build)

@@ -15,7 +15,7 @@ from fm_lightning.features.field import Field
 from fm_lightning.features.numbers import Amount
 from fm_lightning.features.parsing import NUMBER, as_ids, without_blanks
 from fm_lightning.features.records import Column, Records, plain
-from fm_lightning.features.sparse import Sparse
+from fm_lightning.features.sparse import OneHot, Sparse
 from fm_lightning.features.vectors import Vector
 
 SUSPICIOUS_AUROC = 0.98
@@ -69,6 +69,8 @@ def describe_left_out(unique: list[str], headers: list[list[str]]) -> list[str]:
 
 
 def _missing(field: Field, sample: Records) -> float:
+    if isinstance(field, OneHot):
+        return float((field.chosen(sample) < 0).mean())
     if isinstance(field, Sparse):
         return float((np.diff(field.own(sample).indptr) == 0).mean())
     column = sample[field.column]

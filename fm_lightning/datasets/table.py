@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from fm_lightning.data.chunks import in_chunks
 from fm_lightning.data.dataset import LabelledTask
@@ -266,7 +264,8 @@ class Table(LabelledRows):
     def rates(self) -> bool:
         """With `trials`: whether the labels are rates, and not counts."""
         label = self.roles["label"]
-        labels = (it[label] for some in self.inputs.values() for it in self._chunks(some, [label]))
+        sources = [source for some in self.inputs.values() for source in some]
+        labels = (it[label] for it in self._chunks(it for s in sources for it in s.read([label])))
         return are_rates(labels, self.earlier.options.get("rates", False))
 
     def read(self) -> Iterator[Records]:
@@ -278,7 +277,7 @@ class Table(LabelledRows):
         shared = [it for it in (TEST, VAL) if it not in self.inputs]
         for split, sources in self.inputs.items():
             held_out = shared if split == TRAIN and self.split_method == "random" else []
-            for chunk in self._chunks(sources, self.wanted):
+            for chunk in self._chunks(self._blocks(sources)):
                 yield as_impressions(chunk, label, trials, self.rates, held_out)
 
     def _blocks(self, sources: list[Source]) -> Iterator[Records]:
@@ -292,22 +291,28 @@ class Table(LabelledRows):
         if not rows:
             raise InputError(f"{sources[0].title} has no rows.")
 
-    def _chunks(self, sources: list[Source], columns: list[str]) -> Iterator[Records]:
-        for chunk in in_chunks(records for each in sources for records in each.read(columns)):
-            yield replace(chunk, parse_options=self.parse_options)
+    def _chunks(self, blocks: Iterator[Records]) -> Iterator[Records]:
+        return (replace(it, parse_options=self.parse_options) for it in in_chunks(blocks))
 
     def rows_to_score(self, encoder: Encoder) -> Iterator[Records]:
         """The rows of `path`, which need no label."""
         sources = find_sheets(self.paths[TRAIN], encoder.columns, options=self.parse_options)
-        return self._chunks(with_defaults(sources, encoder.defaults), encoder.columns)
+        sources = with_defaults(sources, encoder.defaults)
+        return self._chunks(block for each in sources for block in each.read(encoder.columns))
 
     def given_splits(self) -> dict[int, slice]:
         spans, stop = {}, sum(map(len, self.chunks))
         for split in (each for each in (TEST, VAL) if each in self.inputs):
-            places = pa.array([source.place for source in self.inputs[split]])
-            rows = sum(pc.sum(pc.is_in(each.table[SOURCE], places)).as_py() for each in self.chunks)
+            rows = sum(self._rows_of_sources[source.place] for source in self.inputs[split])
             spans[split], stop = slice(stop - rows, stop), stop - rows
         return spans
+
+    @cached_property
+    def _rows_of_sources(self) -> Counter[str]:
+        rows: Counter[str] = Counter()
+        for column in (chunk[SOURCE] for chunk in self.chunks):
+            rows.update(dict(zip(column.values.to_pylist(), column.counts.tolist(), strict=True)))
+        return rows
 
     # Fields
 

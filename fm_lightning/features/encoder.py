@@ -63,7 +63,8 @@ class Encoder:
                 tallies[:] = [field.merge(tallies)]
 
         for records in training_rows:
-            in_parallel(partial(count, records), *zip(*tallied, strict=True))
+            rows = _work_on(records, fields.values())
+            in_parallel(partial(count, records), *zip(*tallied, strict=True), rows=rows)
 
         def settle(field: Field, tallies: list[Tally]) -> None:
             if tallies:
@@ -116,7 +117,8 @@ class Encoder:
         return torch.from_numpy(np.concatenate(sources)), torch.from_numpy(np.concatenate(own))
 
     def encode(self, records: Records) -> Rows:
-        encoded = in_parallel(lambda f: f.encode(records), self.fields.values(), rows=len(records))
+        fields = self.fields.values()
+        encoded = in_parallel(lambda it: it.encode(records), fields, rows=_work_on(records, fields))
         return self.assemble(encoded, len(records))
 
     def assemble(self, encoded: list[Features], rows: int) -> Rows:
@@ -178,6 +180,11 @@ class Encoder:
             learned = (each.name for each in dataclasses.fields(kind) if not each.init)
             vars(fields[name]).update({key: stored[key] for key in learned if key in stored})
         return cls(fields)
+
+
+def _work_on(records: Records, fields: Iterable[Field]) -> int:
+    """The rows, as `in_parallel` takes them. One-hot fields are done before a thread has begun."""
+    return 0 if all(each.kind == "one_hot" for each in fields) else len(records)
 
 
 def _placed(indices: Tensor, sizes: list[int] | int, offsets: list[int] | int) -> Tensor:

@@ -41,6 +41,7 @@ class Sparse(Field):
     """Counted from `low`."""
     scales: list[float] = field(default_factory=list, init=False, repr=False)
     largest: list[float] = field(default_factory=list, init=False, repr=False)
+    """For each of those. Whole numbers are held as such, which JSON writes far faster."""
     cells: float = field(default=1.0, init=False)
     """How many a training row has, on average."""
 
@@ -57,7 +58,7 @@ class Sparse(Field):
         return max(1.0, self.cells)
 
     def labels(self) -> list[str]:
-        return [str((self.low + each) % 2**FIELD_BITS) for each in self.indices]
+        return list(map(str, ((self.low + self._arrays[0]) % 2**FIELD_BITS).tolist()))
 
     def own(self, records: Records) -> sparse.csr_array:
         matrix = as_matrix(records.table[self.column])
@@ -87,9 +88,10 @@ class Sparse(Field):
         new = new[(-tally.counts[new, 0]).argsort(kind="stable")]  # The common ones lie together.
         rows, squares, largest = tally.counts[new].T
         self.indices = self.indices + indices[new].tolist()
-        self.scales = self.scales + np.sqrt(squares / rows).tolist()
-        self.largest = self.largest + largest.tolist()
-        vars(self).pop("_arrays", None)
+        self.scales = self.scales + _listed(np.sqrt(squares / rows))
+        self.largest = self.largest + _listed(largest)
+        for cached in ("_arrays", "_places"):
+            vars(self).pop(cached, None)
 
     @cached_property
     def _arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -97,13 +99,21 @@ class Sparse(Field):
         factors, largest = np.append(0, 1 / np.array(self.scales)), np.append(0, self.largest)
         return np.array(self.indices, int), factors.astype("f"), largest.astype("f")
 
-    def find(self, indices: np.ndarray) -> np.ndarray:
+    @cached_property
+    def _places(self) -> np.ndarray | None:
         known = self._arrays[0]
-        if (end := known.max(initial=0) + 3) < min(DIRECT, 10 * len(indices)):
-            places = np.zeros(end, np.int32)
-            places[known + 1] = np.arange(1, self.size)
-            return places.take(indices + 1, mode="clip")
-        return pc.index_in(indices.astype(int), pa.array(known)).fill_null(-1).to_numpy() + 1
+        if (end := known.max(initial=0) + 3) > DIRECT:
+            return None
+        places = np.zeros(end, np.int32)
+        places[known + 1] = np.arange(1, self.size)
+        return places
+
+    def find(self, indices: np.ndarray) -> np.ndarray:
+        """The features of indices from -1 on."""
+        if self._places is not None:
+            return self._places.take(indices + 1, mode="clip")
+        known = pa.array(self._arrays[0])
+        return pc.index_in(indices.astype(int), known).fill_null(-1).to_numpy() + 1
 
     def encode(self, records: Records) -> Features:
         own, (_, factors, largest) = self.own(records), self._arrays
@@ -130,7 +140,7 @@ class OneHot(Sparse):
             lows, highs = grid.ranges
             (places,) = np.nonzero((lows < self.high) & (highs >= self.low))
             if len(places) == 1 and self.low <= lows[places[0]] and highs[places[0]] < self.high:
-                return grid.indices[places[0]] - self.low
+                return grid.by_place[places[0]] - self.low
         own, found = self.own(records), np.full(len(records), -1)
         counts = np.diff(own.indptr)
         if (bad := (counts > 1) | (own.sum(1) != counts)).any():
@@ -142,10 +152,19 @@ class OneHot(Sparse):
         return found
 
     def tally(self, records: Records) -> Tally:
-        distinct, counts = pc.value_counts(self.chosen(records)).flatten()
-        rows = np.append(counts, len(records)) * np.append(distinct.to_numpy() >= 0, True)
-        sums = np.column_stack([rows, rows, np.ones(len(rows))])
-        return Tally(pa.array(np.append(distinct, -1)), sums)
+        """Its counts are each index's rows. Its values are 1 more than the indices, and 0 is none."""
+        return Tally(*_counted(self.chosen(records) + 1, None))
+
+    def merge(self, tallies: Sequence[Tally]) -> Tally:
+        return Tally(*_counted(*(np.concatenate(each) for each in zip(*tallies, strict=True))))
+
+    def learn(self, tally: Tally) -> None:
+        self.indices, self.scales, self.largest = [], [], []
+        self.extend(tally)
+
+    def extend(self, tally: Tally) -> None:
+        sums = np.column_stack([tally.counts, tally.counts, np.ones(len(tally.counts))])
+        super().extend(Tally(pc.subtract(tally.values, 1), sums))
 
     def encode(self, records: Records) -> Features:
         return Features(self.find(self.chosen(records)))
@@ -155,16 +174,32 @@ def _grid(records: Records, column: str) -> Grid | None:
     """All of a matrix's fields ask for it, each on its own thread."""
     with _MAKING_GRID:
         if column not in records.derived:
-            records.derived[column] = as_grid(as_matrix(records.table[column]))
+            records.derived[column] = as_grid(records.table[column])
     return records.derived[column]
+
+
+def _listed(numbers: np.ndarray) -> list[float]:
+    return [1] * len(numbers) if (numbers == 1).all() else numbers.tolist()
+
+
+def _counted(indices: np.ndarray, rows: np.ndarray | None) -> tuple[pa.Array, np.ndarray]:
+    """The distinct indices in ascending order, and the rows of each."""
+    distinct, places = _numbered(indices)
+    counts = np.bincount(places, rows)
+    used = np.flatnonzero(counts)
+    return pa.array(distinct[used].astype(int)), counts[used]
+
+
+def _numbered(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Ascending numbers that include the indices, and each index's place among them."""
+    if (end := indices.max(initial=0) + 1) < min(DIRECT, 10 * len(indices)):
+        return np.arange(end), indices
+    return np.unique(indices, return_inverse=True)
 
 
 def _summed(indices: np.ndarray, rows: np.ndarray, squares: np.ndarray, sizes: np.ndarray) -> Tally:
     """For each distinct index, in ascending order: its rows, its squares and its largest size."""
-    if (end := indices.max(initial=0) + 1) < min(DIRECT, 10 * len(indices)):
-        distinct = np.arange(end)
-    else:
-        distinct, indices = np.unique(indices, return_inverse=True)
+    distinct, indices = _numbered(indices)
     largest = np.zeros(len(distinct), sizes.dtype)
     np.maximum.at(largest, indices, sizes)
     sums = [np.bincount(indices, each, len(distinct)) for each in (rows, squares)]
@@ -195,9 +230,7 @@ def _strictly_one_hot(column: str, chunks: Sequence[Records]) -> list[int] | Non
     """Where the runs after the first begin, if every row has a 1 in each and nothing else."""
     ranges = []
     for chunk in chunks:
-        if (grid := as_grid(as_matrix(chunk.table[column]))) is None or len(
-            grid.indices
-        ) > MOST_RUNS:
+        if (grid := as_grid(chunk.table[column])) is None or grid.by_row.shape[1] > MOST_RUNS:
             return None
         ranges.append(grid.ranges)
     if len({each.shape for each in ranges}) > 1:
