@@ -281,8 +281,8 @@ class Rows:
             counts += _count(rows.indices, rows.values, rows.weights, features)
             if rows.lists:
                 indices, values, owners, _ = rows.lists.items()
-                at = owners // rows.lists.starts.shape[1]
-                weights = None if rows.weights is None else rows.weights[at]
+                fields = rows.lists.starts.shape[1]
+                weights = None if rows.weights is None else rows.weights[owners // fields]
                 counts += _count(indices[:, None], values[:, None], weights, features)
         return (counts / (total or 1)).float()
 

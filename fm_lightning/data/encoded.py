@@ -82,7 +82,9 @@ def _append(rows: Rows, folder: Path) -> None:
     arrays = {name: each for name, each in vars(rows).items() if isinstance(each, Tensor)}
     if rows.lists:
         _, (stored, *_) = shapes.get("lists.indices", (None, [0]))
-        indices, values, starts, stops, _ = rows.lists
+        # Rows share their lists, but those of other splits' rows need not be stored.
+        fewer = (rows.lists.stops - rows.lists.starts).sum() < len(rows.lists.indices)
+        indices, values, starts, stops, _ = rows.lists.own() if fewer else rows.lists
         arrays |= zip(LIST_ARRAYS, (indices, values, starts + stored, stops + stored), strict=True)
     for name, tensor in arrays.items():
         array = tensor.numpy()

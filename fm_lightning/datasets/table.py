@@ -330,7 +330,9 @@ class Table(LabelledRows):
         if self.task == "binary" and weights is None and not self.is_large(len(fields)):
             inferred = {name: field for name, field in fields.items() if name not in self.named}
             counting = with_label_counts(inferred, sample, evidence.labels)
-            fields |= self._unless_ignored(counting) | self._unless_ignored(self.named)
+            fields |= {
+                k: f for k, f in self._unless_ignored(counting).items() if k not in self.named
+            }
         # By name, so that the order of the file's columns makes no difference.
         return dict(sorted(fields.items(), key=lambda item: plain(item[0])))
 
