@@ -94,7 +94,9 @@ def fit_final(
         origin = deepcopy(best)
         origin.repeats_rows = True
     origin.chosen, origin.forget_after = best.chosen, best.forget_after
-    if list(origin.encoder.fields) in ([], list(best.encoder.fields)):
+    if chained := best.builds_on_earlier and "l2_linear" in best.field_penalties:
+        origin.next_penalties = best.field_penalties
+    elif list(origin.encoder.fields) in ([], list(best.encoder.fields)):
         origin.field_penalties = best.field_penalties
     if resumed := (unfinished := run.checkpoint("final-unfinished")).exists():
         origin.restore(read_checkpoint(unfinished))
@@ -107,6 +109,9 @@ def fit_final(
         fewer = 1 if best.interaction == "fm" else 2  # Dense layers take in new rows sooner.
         epochs = settling = max(settling / fewer, 2)
         cut = 1
+    if chained:  # Its steps are sized for meeting each row once, at the whole rate.
+        settling = min(SETTLING_STEPS / 2 / steps, 1)
+        epochs, cut = done + settling / 2, 1
     report.say(f"\nTraining the final weights on all {rows:,} rows, for {epochs:.3g} epochs.")
     schedule = Schedule(epochs, settling, cut, 1 + int(epochs * steps / 30))
     with isolate_rng(False), stopping_on_signals(run) as signals, warnings.catch_warnings():

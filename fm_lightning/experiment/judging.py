@@ -1,12 +1,12 @@
 """The test at the end of a fit: its metrics' intervals and, for a warm start, the verdict."""
 
 import numpy as np
-import torch
 
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.splits import TEST
+from fm_lightning.inference.evaluating_labels import judged_outputs
 from fm_lightning.inference.evaluating_ranking import measure_users
-from fm_lightning.inference.scoring import in_eval_mode, outputs_of
+from fm_lightning.inference.scoring import in_eval_mode
 from fm_lightning.inference.spool import EXACT_ROWS, Spool
 from fm_lightning.models.base import Model
 from fm_lightning.nn.intervals import GROUPS, Measured, Scored, measure
@@ -21,14 +21,11 @@ def judge(models: list[Model], data: DataModule) -> Measured:
     with Spool() as spool:
         for start in range(0, data.sizes[TEST], EXACT_ROWS):
             rows = [each.splits[TEST].take(slice(start, start + EXACT_ROWS)) for each in encoded]
-            pairs = zip(map(in_eval_mode, models), rows, strict=True)
-            outputs = torch.stack(
-                [it.task.clipped(outputs_of(it, own).double()) for it, own in pairs]
-            )
+            outputs = np.stack(list(map(judged_outputs, map(in_eval_mode, models), rows)))
             labels, weights, groups = rows[0].labels, rows[0].weights, rows[0].groups
             spool.add(
                 Scored(
-                    outputs.numpy(),
+                    outputs,
                     np.asarray(labels, float),
                     np.ones(len(rows[0])) if weights is None else weights.double().numpy(),
                     None if groups is None else groups.numpy() % GROUPS,

@@ -152,7 +152,7 @@ class OneHot(Sparse):
         return found
 
     def tally(self, records: Records) -> Tally:
-        """Its counts are each index's rows. Its values are 1 more than the indices, and 0 is none."""
+        """The rows with each index. Its values are 1 more than the indices, and 0 is none."""
         return Tally(*_counted(self.chosen(records) + 1, None))
 
     def merge(self, tallies: Sequence[Tally]) -> Tally:

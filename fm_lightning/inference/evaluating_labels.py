@@ -144,11 +144,11 @@ class LabelledEvaluation(Evaluation):
         self.watch.add(
             replace(rows, weights=torch.from_numpy(np.where(labels > 0, 1, 1 / self.rate)))
         )
-        outputs = [_outputs(self.model, rows)]
+        outputs = [judged_outputs(self.model, rows)]
         if rival.model:
             same = rival.model.encoder.json == self.model.encoder.json
             outputs.append(
-                _outputs(rival.model, rows if same else rival.model.encoder.encode(records))
+                judged_outputs(rival.model, rows if same else rival.model.encoder.encode(records))
             )
         elif rival.column:
             outputs.append(_given_outputs(records[rival.column], self.model.task.logistic))
@@ -184,7 +184,7 @@ class LabelledEvaluation(Evaluation):
                 )
 
 
-def _outputs(model: Model, rows: Rows) -> np.ndarray:
+def judged_outputs(model: Model, rows: Rows) -> np.ndarray:
     outputs = outputs_of(model, replace(rows, labels=None, weights=None))
     return model.task.clipped(outputs.double()).numpy()
 
@@ -242,7 +242,7 @@ def _gains(model: Model, rows: Rows) -> dict[str, dict[str, float]]:
         cells[:, at] = cells[order, at]
         return cells
 
-    usual, task, gains = _outputs(model, rows), model.task, {}
+    usual, task, gains = judged_outputs(model, rows), model.task, {}
     for at, name in enumerate(model.encoder.fields):
         if at < singles:
             values = None if rows.values is None else shuffled(rows.values, at)
@@ -253,7 +253,7 @@ def _gains(model: Model, rows: Rows) -> dict[str, dict[str, float]]:
                 shuffled(it, at - singles) for it in (rows.lists.starts, rows.lists.stops)
             )
             changed = replace(rows, lists=rows.lists._replace(starts=starts, stops=stops))
-        outputs = np.stack([_outputs(model, changed), usual])
+        outputs = np.stack([judged_outputs(model, changed), usual])
         part = Scored(outputs, np.asarray(rows.labels), np.asarray(rows.weights))
         gains[name] = measure([part].__iter__, task.name).differences[task.monitor]
     return dict(sorted(gains.items(), key=lambda it: -it[1]["value"]))

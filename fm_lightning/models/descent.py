@@ -176,7 +176,7 @@ class GradientModel(Model):
         if self.adapter and self.cursor.epoch and not self.cursor.row:
             self.adapter.adapt()
         if self.adapter and self.adapter.chain and not self.trainer.global_step:
-            self.adapter.chain.revive_vectors()
+            self.adapter.chain.adjust_weights(self.adapter.earlier_penalties)
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
         if self.trainer.world_size > 1:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -47,6 +48,8 @@ class Adapter:
     ) -> None:
         self.model, self.start, self.optimizer = model, start, optimizer
         self.slowdown, self.loss = state.get("slowdown", 1.0), state.get("loss", math.inf)
+        self.earlier_penalties = state.get("earlier_penalties", {})
+        """In a chain, those of the fit before."""
         self.sizes = torch.tensor(start.encoder.level_sizes) * model.members
         self.frequencies = start.encoded.frequencies
         self.cells = max(1.0, self.frequencies.sum().item())
@@ -56,10 +59,10 @@ class Adapter:
         if start.folds:
             self.frequencies = start.folds.frequencies(start.encoder.size).flatten()
         follows = model.builds_on_earlier and model.adapts and PENALTIES[0] in model.chosen
-        self.chain = Chain(model, start) if follows else None
+        self.chain = Chain(model, start, self.curvature) if follows else None
 
     def state(self) -> dict[str, Any]:
-        return {"slowdown": self.slowdown, "loss": self.loss}
+        return {name: getattr(self, name) for name in ("slowdown", "loss", "earlier_penalties")}
 
     def set_rates(self) -> None:
         for group, name in zip(self.optimizer.param_groups, RATES, strict=True):
@@ -67,17 +70,17 @@ class Adapter:
             chosen *= self.chain.dense_share if self.chain and name != RATES[0] else 1
             group["lr"] = self.model.given.get(name, chosen)
 
+    def _set_charges(self, share: float, own_share: float) -> None:
+        """With those factors on the given penalties, and on the fields' own."""
+        model, own = self.model, self.model.field_penalties
+        levels = [own.get(k) or [model.settings[k]] * len(self.sizes) for k in PENALTIES]
+        shares = torch.tensor([own_share if k in own else share for k in PENALTIES])
+        penalties = (shares * torch.tensor(levels).T).repeat_interleave(self.sizes, 0)
+        model.table.set_penalties(penalties, self.frequencies)
+
     def set_penalties(self, share: float = 1.0) -> None:
         model, table, size = self.model, self.model.table, self.start.data.batch_size
-        own = (
-            model.field_penalties.get(k) or [model.settings[k]] * len(self.sizes) for k in PENALTIES
-        )
-        own_share = self.chain.penalty_share if self.chain else share
-        shares = torch.tensor(
-            [own_share if k in model.field_penalties else share for k in PENALTIES]
-        )
-        penalties = (shares * torch.tensor(list(own)).T).repeat_interleave(self.sizes, 0)
-        table.set_penalties(penalties, self.frequencies)
+        self._set_charges(share, self.chain.penalty_share if self.chain else share)
         # A step that has a feature at all has it in at least one row.
         met = self.frequencies.clamp(min=1 / size)
         for part, name in enumerate(PENALTIES):
@@ -88,10 +91,26 @@ class Adapter:
                 table.limit_steps(part, squares, rate, curvatures)
 
     def begin_warm_start(self) -> None:
-        if self.chain:
-            squares, rate = self.optimizer.adagrad()[0], self.model.settings["learning_rate"]
-            self.chain.set_steps(squares, rate, self.curvature)
-            self._steady_bias()
+        """In a chain, move the penalties by the held-out rows, which are new to the weights."""
+        if not (chain := self.chain):
+            return
+        model, self.earlier_penalties = self.model, self.model.field_penalties
+        if self.start.data.holds_out:
+            self._set_charges(1.0, chain.whole_share)
+            with self._measuring():
+                wanted = model.trainer.strategy.broadcast(self._next_penalties())
+            model.field_penalties = chain.moved_towards(wanted)
+        else:
+            model.field_penalties = model.field_penalties | model.next_penalties
+        chain.set_steps(self.optimizer.adagrad()[0], model.settings["learning_rate"])
+        self._steady_bias()
+
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        self.model.eval()
+        with on_one_thread():  # So that their number makes no difference.
+            yield
+        self.model.train()
 
     def _steady_bias(self) -> None:
         squares, rate = self.optimizer.adagrad()[0], self.model.settings["learning_rate"]
@@ -104,11 +123,9 @@ class Adapter:
         slows = model.adapts and not model.chosen.keys().isdisjoint(RATES)
         if not (self.start.data.holds_out and (slows or model.field_penalties)) or self.chain:
             return
-        model.eval()
-        with on_one_thread():  # So that their number makes no difference.
+        with self._measuring():
             loss = self._held_out_loss() if slows else self.loss
             penalties = self._next_penalties() if model.field_penalties else {}
-        model.train()
         loss, model.field_penalties = model.trainer.strategy.broadcast((loss, penalties))
         if loss > self.loss:
             self._slow_down(SLOWING)

@@ -77,6 +77,8 @@ class Network(LightningModule, ABC):
         self.catalogue: Catalogue | None = None
         """If it ranks: its users and items."""
         self.experience: Experience | None = None
+        self.next_penalties: dict[str, list[float]] = {}
+        """For the final fit of a chain: those that the fit before it has found."""
         self.builds_on_earlier = False
         """Whether its experience includes earlier rows than the last fit's."""
         self.reference: Reference | None = None

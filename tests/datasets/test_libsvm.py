@@ -34,6 +34,29 @@ def test_it_reads_what_scikit_learn_does(monkeypatch):
     )
 
 
+def test_blocks_of_ones_small_numbers_and_large_ones_are_joined(monkeypatch):
+    monkeypatch.setattr("fm_lightning.data.libsvm.BLOCK_BYTES", 20)
+    lines = ["1 3:1 8:1", "-1 3:127 4:-5", "1 2:200 5:0", "0 7:1e3", "1 4:0.5", "1 1:1"]
+    Path("a.svm").write_text("".join(f"{line}\n" * 9 for line in lines))
+    expected, labels = load_svmlight_file("a.svm", zero_based=True)
+    with Path("a.svm").open("a") as file:
+        file.write(f"1 5:100 5:100 {2**40}:1\n")
+    (chunk,) = LibSVM("a.svm", task="regression").chunks
+    found = as_matrix(chunk.table[LIBSVM])
+    assert chunk.table["label"].to_pylist() == [*labels, 1]
+    np.testing.assert_array_equal(found[:-1, :9].toarray(), expected.toarray())
+    assert (found.indices[-2:].tolist(), found.data[-2:].tolist()) == ([5, 2**40], [200, 1])
+
+
+def test_a_split_stores_only_its_own_rows_cells(monkeypatch):
+    monkeypatch.setattr("fm_lightning.data.chunks.MATRIX_ROWS", 70)
+    matrix = sparse.random_array((300, 400), density=0.4, random_state=0).tocsr()
+    dump_svmlight_file(matrix, np.arange(300) % 2, "a.svm")
+    splits = (data := LibSVM("a.svm")).encoded(data.encoder).splits
+    cells = [matrix[data.splits == split].nnz for split in range(3)]
+    assert [len(rows.lists.indices) for rows in splits] == cells
+
+
 @pytest.mark.parametrize(
     "line", ["1 3:", "1 3", "1 a:1", "1 -1:2", "1 3:nan", "3:1 4:1", "1 2:3:1", "x 3:1"]
 )

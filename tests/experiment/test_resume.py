@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 from samples import assert_same, fit, trainer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 
 from fm_lightning import FM, BayesianFM, DeepFM, MovieLens
 
@@ -36,6 +37,12 @@ def saved(name, which="last"):
         checkpoint["state_dict"],
         checkpoint["optimizer_states"][0]["state"],
     )
+
+
+@pytest.fixture(autouse=True)
+def _event_files_sort_in_order(monkeypatch):
+    """Those of one second and one process go by a counter, as text, so 100 comes before 99."""
+    monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(100))
 
 
 def curve(name, tag):

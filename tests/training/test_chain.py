@@ -56,6 +56,29 @@ def test_the_memory_of_rare_values_is_bounded(monkeypatch):
     assert len(data.encoder.fields["request"].rare) == 30 * 4 * 4 / 3
 
 
+def test_the_penalties_learn_which_field_matters_and_dead_vectors_come_back_tame():
+    def rows(seed):
+        rng = np.random.default_rng(seed)
+        telling, idle = rng.integers(0, 100, (2, 1500))
+        clicked = rng.random(1500) < np.where(telling % 2, 0.8, 0.2)
+        return pd.DataFrame({"user": telling, "item": idle, "clicked": clicked})
+
+    predictor = trained(FM(members=2), rows(0))
+    predictor.model.table.factors.data *= 0.01
+    predictor.model.field_penalties = {"l2_linear": [0.01, 0.01], "l2_factors": [9.0, 9.0]}
+    for seed in range(1, 4):
+        predictor = trained(predictor.warm_start(), rows(seed))
+        assert 0.01 < predictor.model.table.factors.std() < 0.2
+    found = dict(
+        zip(
+            predictor.model.encoder.fields,
+            predictor.model.field_penalties["l2_linear"],
+            strict=True,
+        )
+    )
+    assert found["user"] < 0.007 < found["item"]
+
+
 def first_scores(model, data, rows):
     seen = []
     watch = LambdaCallback(on_train_start=lambda _, it: seen.append(Predictor(it).predict(rows)))
