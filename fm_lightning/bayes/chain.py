@@ -15,6 +15,8 @@ from fm_lightning.bayes.probit import probit_errors
 
 START_SPREAD = 0.1
 OVERSHOOT = 0.6
+CERTAIN = 1e20
+"""The precision of a prior that holds a parameter at its mean."""
 CORRECTION = 0.3
 """The scale of a warm start's priors. At 1, a day's noise outweighs what it adds."""
 
@@ -47,7 +49,7 @@ class Chain:
         shape = 1 + rank, design.expansion.shape[1]
         spread = START_SPREAD * min(1, prior) ** 0.25
         self.parameters = np.random.default_rng(seed).normal(0, spread, shape).astype(np.float32)
-        self.parameters[0] = 0
+        self.parameters[0] = self.parameters[:, : design.unpaired] = 0
         self.sweeps, mean = 0, np.average(targets, weights=design.weights)
         self.bias = float(ndtri(mean)) if probit else 0.0
         """It starts at the click rate. From 0, a low one would take hundreds of sweeps."""
@@ -123,7 +125,9 @@ class Chain:
         precisions = generator.gamma((1 + counts) / 2, 2 / (self.rates + squares - sums * centres))
         precisions[0] = precisions[0].clip(min=self.least_precision)
         means = generator.normal(centres, (precisions * (counts + 1)) ** -0.5)
-        return means.repeat(sizes, 1), precisions.repeat(sizes, 1)
+        means, precisions = means.repeat(sizes, 1), precisions.repeat(sizes, 1)
+        means[1:, : self.design.unpaired], precisions[1:, : self.design.unpaired] = 0, CERTAIN
+        return means, precisions
 
     def _centred(self, table: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """The same FM with each field's mean vector moved into the weights and the bias.

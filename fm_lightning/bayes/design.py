@@ -34,6 +34,7 @@ class Design:
             that it occurs with, each with the value 1/√n.
         counted: Whether the rows' weights are numbers of events.
         levels: The sizes of the runs of features that share a prior. By default, the fields'.
+        linear_only: This many leading fields have weights but no vectors.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Design:
         history: Pairs,
         counted: bool = False,
         levels: Sequence[int] = (),
+        linear_only: int = 0,
     ) -> None:
         def joined(name: str) -> np.ndarray:
             arrays = [(getattr(rows, name), len(rows)) for rows in some_rows]
@@ -74,6 +76,8 @@ class Design:
         groups += [_history(fields[owner], fields[other]) for owner, other in history]
         self.expansion = sparse.hstack(groups, "csr", np.float32)
         """(table rows, columns): what each feature stands for."""
+        self.unpaired = self.expansion[: offsets[linear_only]].indices.max(initial=-1) + 1
+        """So many leading columns have no vectors."""
         self.squared = self.expansion.power(2)
         self.group_sizes = np.array([group.shape[1] for group in groups])
         """Each level, and each history, has its own run of columns and its own prior."""

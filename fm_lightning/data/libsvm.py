@@ -28,6 +28,7 @@ LABEL = "label"
 BLOCK_BYTES, BLOCKS_AT_A_TIME = 2**19, 16
 ONE_IN_A_LINE = bytes.maketrans(b" \t+", b"\n\n0")
 """Arrow takes no plus sign, and a 0 in its place changes no number."""
+STRAY_PLUS = re.compile(rb"\+(?:(?<=[^\s:eE]\+)|[^\d.])")
 IGNORED = re.compile(rb"#.*|^[ \t]*qid:\d+[ \t]*|(?<=[ \t])qid:\d+|^[ \t]+", re.MULTILINE)
 
 
@@ -103,6 +104,8 @@ def _parse(block: bytes, layout: Layout) -> tuple[pa.Table, np.ndarray]:
 
 def _cells(block: bytes, layout: Layout) -> pa.Table:
     """Most files have only small whole numbers, which take less time and memory."""
+    if STRAY_PLUS.search(block) or b"x" in block or b"X" in block:  # Arrow would take 0x10.
+        raise ValueError
     names = ["field"] * layout.with_fields + ["index", "value"]
     marker = b"-1:" * (len(names) - 1) + b"0 " * (not layout.labelled)
     text = (marker + block.replace(b"\n", b"\n" + marker)).translate(ONE_IN_A_LINE)
@@ -117,5 +120,5 @@ def _cells(block: bytes, layout: Layout) -> pa.Table:
         )
 
     with suppress(pa.ArrowInvalid):
-        return read(pa.int32(), pa.float32() if b"." in block or b"x" in block else pa.int8())
+        return read(pa.int32(), pa.float32() if b"." in block else pa.int8())
     return read(pa.int64(), pa.float32())

@@ -24,6 +24,7 @@ from fm_lightning.experiment.runs import Run
 from fm_lightning.experiment.trainers import listed, make_trainer
 from fm_lightning.inference.scoring import in_eval_mode, outputs_of
 from fm_lightning.models.base import Model
+from fm_lightning.training.chain import most_epochs
 from fm_lightning.training.checkpoint import read_checkpoint
 
 KEPT_OPTIONS = {"accelerator", "strategy", "devices", "num_nodes", "precision", "plugins"}
@@ -111,7 +112,7 @@ def fit_final(
         cut = 1
     if chained:  # Its steps are sized for meeting each row once, at the whole rate.
         settling = min(SETTLING_STEPS / 2 / steps, 1)
-        epochs, cut = done + settling / 2, 1
+        epochs, cut = min(done, most_epochs(start.encoded, best.task.logistic)) + settling / 2, 1
     report.say(f"\nTraining the final weights on all {rows:,} rows, for {epochs:.3g} epochs.")
     schedule = Schedule(epochs, settling, cut, 1 + int(epochs * steps / 30))
     with isolate_rng(False), stopping_on_signals(run) as signals, warnings.catch_warnings():

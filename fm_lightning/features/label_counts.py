@@ -31,6 +31,11 @@ class LabelCounts(Categorical):
     counts: str = field(default="", init=False, repr=False)
     """Packed: each rare value's hash, non-clicks and clicks. The latest are last."""
 
+    @property
+    def interacts(self) -> bool:
+        """Paired with another field, a shared feature would single out a value's rows again."""
+        return False
+
     def tally(self, records: Records) -> Tally:
         """Its counts are each value's rows that no earlier fit had, its non-clicks and clicks."""
         if records.labels is None:

@@ -9,8 +9,9 @@ from fm_lightning.features.field import Field
 from fm_lightning.features.label_counts import CrossCounts, LabelCounts
 from fm_lightning.features.records import Column, Records
 
-RARE, UNCOMMON = 8, 100
-"""Values with so many rows are left out of the tests, since their pairs would decide alone."""
+UNCOMMON = 100
+"""Values with so many rows are left out of the tests, since their pairs would decide alone.
+An id that is crossed needs as many for a feature, which would otherwise name the cross's values."""
 LEAST_SCORE, LEAST_FOR_PARTNER = 3.0, 4.0
 """Both are z-scores. The partner is the best of many columns, so it needs more."""
 SAME_EVENT = 0.7
@@ -51,20 +52,28 @@ def with_label_counts(
     as the device's model parts the people behind an IP address.
     """
     columns = {k: sample[f.column] for k, f in inferred.items() if type(f) is Categorical}
-    scores = {}
-    for name, column in columns.items():
-        if (column.counts == 1).sum() > len(sample) / 2:
-            rows = column.counts[column.codes] < RARE
-            pairs = Pairs.within(column.codes[rows], _standardized(labels[rows]))
-            if pairs.score > LEAST_SCORE and pairs.correlation < SAME_EVENT:
-                scores[name] = pairs.score
+    scores = {name: _agreement(column, labels) for name, column in columns.items()}
+    scores = {name: score for name, score in scores.items() if score > LEAST_SCORE}
+    if len(scores) == len(inferred):  # Some field has to keep its vectors.
+        return {}
     fields: dict[str, Field] = {name: LabelCounts(columns[name].name) for name in scores}
     if scores:
-        best = columns[max(sorted(scores), key=scores.__getitem__)]
+        best = columns[name := max(sorted(scores), key=scores.__getitem__)]
         score, other = max((_parting(best, it, labels), it.name) for it in columns.values())
-        if score > LEAST_FOR_PARTNER and (name := f"{best.name}_by_{other}") not in inferred:
-            fields[name] = CrossCounts(best.name, other=other)
+        if score > LEAST_FOR_PARTNER and (crossed := f"{name}_by_{other}") not in inferred:
+            fields[name] = LabelCounts(best.name, min_count=UNCOMMON)
+            fields[crossed] = CrossCounts(best.name, other=other)
     return fields
+
+
+def _agreement(column: Column, labels: np.ndarray) -> float:
+    """The z-score that a rare value's rows agree, or 0 if common values have more rows."""
+    rows = column.counts[column.codes]
+    rare = (rows > 1) & (rows < LabelCounts.min_count)
+    if (rows == 1).mean() <= 0.5 or rare.sum() <= (rows >= LabelCounts.min_count).sum():
+        return 0.0
+    pairs = Pairs.within(column.codes[rare], _standardized(labels[rare]))
+    return pairs.score if pairs.correlation < SAME_EVENT else 0.0
 
 
 def _parting(ids: Column, other: Column, labels: np.ndarray) -> float:

@@ -53,7 +53,7 @@ def choose_fields(data: DataModule) -> tuple[dict[str, Field], dict[str, str]]:
         raise InputError(f"{problem} {suggest(field.column, known)}")
     for name, field in fields.items():
         if not field.interacts:
-            raise InputError(f"`data.fields`, {name!r}: ranking takes no `linear_only` field.")
+            raise InputError(f"`data.fields`, {name!r}: ranking takes no field without vectors.")
         if isinstance(field, Bucketed):
             field.smooth = True
     return fields, roles

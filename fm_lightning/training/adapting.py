@@ -13,7 +13,7 @@ from fm_lightning.data.splits import VAL
 from fm_lightning.nn.optimizer import AdagradAdam
 from fm_lightning.nn.sensitivity import Sensitivities, sensitivities
 from fm_lightning.threads import on_one_thread
-from fm_lightning.training.chain import Chain
+from fm_lightning.training.chain import BIAS_PRECISION, Chain
 from fm_lightning.training.network import Network
 from fm_lightning.training.penalties import level_terms, stepped
 from fm_lightning.training.settings import PENALTIES, rounded
@@ -114,14 +114,17 @@ class Adapter:
 
     def _steady_bias(self) -> None:
         squares, rate = self.optimizer.adagrad()[0], self.model.settings["learning_rate"]
-        squares[0].fill_((rate * self.curvature / BIAS_STEP) ** 2)
+        least = BIAS_PRECISION / self.start.data.batch_size if self.chain else 0
+        squares[0].fill_((rate * max(least, self.curvature / BIAS_STEP)) ** 2)
 
     def adapt(self) -> None:
         model = self.model
         if self.start.log and self.start.data.holds_out:
             return self._slow_down(RANKING_DECAY)
+        if self.chain and self.start.data.holds_out:
+            return self._slow_down(self.chain.slowing)
         slows = model.adapts and not model.chosen.keys().isdisjoint(RATES)
-        if not (self.start.data.holds_out and (slows or model.field_penalties)) or self.chain:
+        if not (self.start.data.holds_out and (slows or model.field_penalties)):
             return
         with self._measuring():
             loss = self._held_out_loss() if slows else self.loss

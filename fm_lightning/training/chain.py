@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fm_lightning.data.encoded import Encoded
 from fm_lightning.data.splits import TRAIN
 from fm_lightning.training.network import Network
 from fm_lightning.training.settings import PENALTIES, start_spread, vector_pace
@@ -22,6 +23,14 @@ MOST_PRECISION = 0.9
 the penalties that it chose would then keep all later days from finding them."""
 TRUST = 0.2
 """The penalties' logarithms take this share of the step that one fit's rows ask for."""
+CLICKS_FOR_AN_EPOCH = 200
+BIAS_PRECISION = 50
+"""That of the bias before a fit's rows, by which the logit drifts about 0.14 from day to day."""
+
+
+def most_epochs(encoded: Encoded, logistic: bool) -> float:
+    """Each epoch counts the rows once more, so one beyond the first needs clicks to back it."""
+    return 1 + encoded.evidence(TRAIN, logistic) / CLICKS_FOR_AN_EPOCH
 
 
 class Chain:
@@ -38,6 +47,8 @@ class Chain:
         """That in this fit. The weights hold their prior already, but for what has faded."""
         self.dense_share = (self.rows / self.experience.rows) ** 0.5
         """The factor on the chosen rate of the dense layers."""
+        self.slowing = 1 - 1 / most_epochs(start.encoded, start.task.logistic)
+        """The factor on the rates after each epoch, with which all epochs add up to that many."""
 
     def moved_towards(self, wanted: Penalties) -> Penalties:
         """The penalties for this fit, given those that its held-out rows ask for."""

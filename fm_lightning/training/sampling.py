@@ -6,7 +6,7 @@ from itertools import islice
 import torch
 
 from fm_lightning.batch import Rows
-from fm_lightning.bayes.design import Design
+from fm_lightning.bayes.design import Design, Pairs
 from fm_lightning.bayes.sampler import Sampler
 from fm_lightning.data.folds import Folds
 from fm_lightning.data.loader import in_order
@@ -32,11 +32,14 @@ def make_design(start: Start, history: dict[str, str], with_validation: bool) ->
     """The rows that the sampler trains on."""
     encoder = start.encoder
     train, val = (start.data.as_logged(encoder, split) for split in (TRAIN, VAL))
-    if encoder.linear_only:
-        raise InputError("BayesianFM takes no `linear_only` field. Its priors see to that.")
     pairs = [(_field(encoder, a, owner=True), _field(encoder, b)) for a, b in history.items()]
     rows = [train, val] if with_validation and len(val) else [train]
-    return Design(rows, encoder.sizes, pairs, start.encoded.counted, prior_runs(encoder))
+    return _design(start, rows, pairs)
+
+
+def _design(start: Start, rows: list[Rows], history: Pairs) -> Design:
+    encoder, counted = start.encoder, start.encoded.counted
+    return Design(rows, encoder.sizes, history, counted, prior_runs(encoder), encoder.linear_only)
 
 
 def prior_runs(encoder: Encoder) -> list[int]:
@@ -51,8 +54,9 @@ def _field(encoder: Encoder, name: str, owner: bool = False) -> int:
     names = list(encoder.fields)
     if name not in names:
         raise InputError(f"`model.history`: there is no field {name!r}. {suggest(name, names)}")
-    if encoder.fields[name].kind == "number" or (owner and encoder.fields[name].multi_valued):
-        raise InputError(f"`model.history` needs categories, which {name!r} is not.")
+    field = encoder.fields[name]
+    if field.kind == "number" or not field.interacts or (owner and field.multi_valued):
+        raise InputError(f"`model.history` needs categories with vectors, which {name!r} is not.")
     return names.index(name)
 
 
@@ -86,7 +90,7 @@ def choose_prior(start: Start, histories: int) -> float:
 def _trial(start: Start, train: Rows, fold: Rows | None, prior: float) -> float:
     """The loss of a short run, summed over the validation rows and the fold's."""
     sizes, task, val = start.encoder.sizes, start.task, start.encoded.splits[VAL]
-    design = Design([train], sizes, [], start.encoded.counted, prior_runs(start.encoder))
+    design = _design(start, [train], [])
     sampler = Sampler(design, task, TRIAL_RANKS, prior, graded=False, seed=0)
     sweeps = min(MOST_SWEEPS, max(50, 10**6 // len(train)))  # Fewer rows show their pairs later.
     with torch.random.fork_rng([]):

@@ -63,9 +63,9 @@ class Start:
         refuse_if_too_large(*least)
         if not (encoded := data.encoded(encoder)).spread > 0:
             problem = f"The training rows of {data.title} all have one label, or no weight."
-            raise InputError(
-                f"{problem} If each row is an event, such as a purchase, use Interactions."
-            )
+            events = "If each row is an event, such as a purchase, use Interactions."
+            more = "Keep the old model until there are more rows."
+            raise InputError(f"{problem} {more if kind == 'warm' else events}")
         chosen = model.choose_settings(data, encoder)
         members, rows = int((chosen | model.given).get("members", 1)), data.sizes[TRAIN]
         require(members <= rows, "model.members", members, f"at most the {rows} training rows")

@@ -1,5 +1,6 @@
 """Files of libsvm, libFM and libffm."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -58,11 +59,15 @@ def test_a_split_stores_only_its_own_rows_cells(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "line", ["1 3:", "1 3", "1 a:1", "1 -1:2", "1 3:nan", "3:1 4:1", "1 2:3:1", "x 3:1"]
+    "line",
+    [
+        *("1 3:", "1 3", "1 a:1", "1 -1:2", "1 3:nan", "3:1 4:1", "1 2:3:1", "x 3:1"),
+        *("1 1:1+2", "1 1:+", "+ 1:1", "1 1:0XFF", "1 0x10:1"),
+    ],
 )
 def test_a_malformed_line_is_refused_with_its_number(line):
     Path("a.svm").write_text("1 3:1\n\n" * 20 + f"{line}\n" + "0 4:1\n" * 9)
-    with pytest.raises(InputError, match=f"a.svm, line 41: '{line}'"):
+    with pytest.raises(InputError, match=re.escape(f"a.svm, line 41: '{line}'")):
         LibSVM("a.svm").setup()
 
 

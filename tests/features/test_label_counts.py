@@ -9,7 +9,7 @@ from scipy.special import expit
 from sklearn.metrics import log_loss
 
 import fm_lightning
-from fm_lightning import FM, InputError, Predictor, Table
+from fm_lightning import FM, BayesianFM, DeepFM, InputError, Predictor, Table
 from fm_lightning.data.splits import TEST, TRAIN
 
 COUNTED = {"ip": "label_counts"}
@@ -93,11 +93,30 @@ def test_they_are_inferred_beat_plain_categories_and_are_exported():
     np.testing.assert_allclose(counting.predict(new[:50]), scores[:50], atol=1e-6)
     assert (len(counting.predict(new)), counting.moved) == (3000, [])
 
+    top = counting.recommend(new[["ip"]][:1], new[["model", "site"]][:1])
+    assert top.score[0] == pytest.approx(scores[0], abs=1e-6)
+
     counting.export("a.onnx")
     inputs = {name: new[name].to_numpy(object) for name in ("ip", "model", "site")}
     found = onnxruntime.InferenceSession("a.onnx").run(None, inputs)[0]
     np.testing.assert_allclose(found, scores, atol=1e-5)
     assert "s0-" not in counting.model.encoder.json
+
+
+@pytest.mark.parametrize("kind", [FM, DeepFM, BayesianFM])
+def test_counts_of_sessions_do_not_meet_their_user_s_vector(kind):
+    rng = np.random.default_rng(0)
+    session = rng.integers(0, 7000, 8000)
+    logits = rng.normal(0, 1.5, 7000)[session] + rng.normal(0, 1, 700)[session % 700] - 1
+    frame = pd.DataFrame({"session_id": session, "user": session % 700, "site": session % 3})
+    frame["y"] = rng.random(8000) < expit(logits)
+    known, new = frame[:5000], frame[5000:]
+    run = fm_lightning.fit(kind(), Table(known, "y"), logger=False, final=False)
+    assert run.predictor.model.encoder.fields["session_id"].kind == "label_counts"
+    assert run.predictor.model.table.factors[: 6 * run.predictor.model.members].abs().max() < 1e-6
+    fresh = log_loss(new.y, run.predictor.predict(new))
+    assert fresh < log_loss(new.y, np.full(3000, new.y.mean())) - 0.03
+    assert fresh < run.metrics.get("val/bce", fresh) + 0.02
 
 
 def test_the_cross_can_be_ignored():

@@ -79,6 +79,14 @@ def test_the_penalties_learn_which_field_matters_and_dead_vectors_come_back_tame
     assert found["user"] < 0.007 < found["item"]
 
 
+def test_a_tiny_day_with_few_clicks_hardly_moves_the_scores():
+    old, tiny = Predictor(fit(FM, Table(clicks(3000), "clicked"), members=1)[0]), clicks(60, seed=1)
+    tiny["clicked"] &= np.arange(60) % 3 == 0
+    new = fm_lightning.fit(old.warm_start(), Table(tiny), max_epochs=30, patience=None).predictor
+    before, after = (each.predict(clicks(1000, seed=2)).mean() for each in (old, new))
+    assert 0.75 * before < after < before
+
+
 def first_scores(model, data, rows):
     seen = []
     watch = LambdaCallback(on_train_start=lambda _, it: seen.append(Predictor(it).predict(rows)))
