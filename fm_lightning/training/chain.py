@@ -18,12 +18,12 @@ from fm_lightning.training.start import Start
 from fm_lightning.training.warm_start import FADING
 
 Penalties = dict[str, list[float]]
-MOST_PRECISION = 0.9
+MOST_PRECISION = 0.45
 """That of new vectors' prior, over fields^1.25. One day may be too few rows to show any pairs, and
 the penalties that it chose would then keep all later days from finding them."""
-TRUST = 0.2
+TRUST = 0.15
 """The penalties' logarithms take this share of the step that one fit's rows ask for."""
-CLICKS_FOR_AN_EPOCH = 200
+CLICKS_FOR_AN_EPOCH = 2000
 BIAS_PRECISION = 50
 """That of the bias before a fit's rows, by which the logit drifts about 0.14 from day to day."""
 
