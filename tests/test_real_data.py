@@ -75,7 +75,8 @@ def test_avazu_trains_with_its_codes_as_categories_and_without_its_id(cli, real_
     fields = Table(path, "click").fields
     assert figures["test/auroc"] > 0.68
     assert "id" not in fields
-    assert {field.kind for field in fields.values()} == {"categorical"}
+    others = {name: it.kind for name, it in fields.items() if it.kind != "categorical"}
+    assert others == {"device_ip": "label_counts", "device_ip_by_device_model": "cross_counts"}
 
 
 def test_fold_1_is_grouplens_s_own(real_data):

@@ -112,7 +112,8 @@ def fit_final(
         cut = 1
     if chained:  # Its steps are sized for meeting each row once, at the whole rate.
         settling = min(SETTLING_STEPS / 2 / steps, 1)
-        epochs, cut = min(done, most_epochs(start.encoded, best.task.logistic)) + settling / 2, 1
+        backed = max(1, done - 1)  # A second epoch often wins by chance.
+        epochs, cut = min(backed, most_epochs(start.encoded, best.task.logistic)) + settling / 2, 1
     report.say(f"\nTraining the final weights on all {rows:,} rows, for {epochs:.3g} epochs.")
     schedule = Schedule(epochs, settling, cut, 1 + int(epochs * steps / 30))
     with isolate_rng(False), stopping_on_signals(run) as signals, warnings.catch_warnings():

@@ -23,7 +23,7 @@ MOST_PRECISION = 0.45
 the penalties that it chose would then keep all later days from finding them."""
 TRUST = 0.15
 """The penalties' logarithms take this share of the step that one fit's rows ask for."""
-CLICKS_FOR_AN_EPOCH = 2000
+CLICKS_FOR_AN_EPOCH = 200
 BIAS_PRECISION = 50
 """That of the bias before a fit's rows, by which the logit drifts about 0.14 from day to day."""
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 from samples import MODELS, clicks, fit, trainer
+from sklearn.metrics import log_loss
 
 import fm_lightning
 from fm_lightning import FM, InputError, Predictor, Table
@@ -68,7 +69,9 @@ def test_the_penalties_learn_which_field_matters_and_dead_vectors_come_back_tame
     predictor.model.field_penalties = {"l2_linear": [0.01, 0.01], "l2_factors": [9.0, 9.0]}
     for seed in range(1, 4):
         predictor = trained(predictor.warm_start(), rows(seed))
-        assert 0.01 < predictor.model.table.factors.std() < 0.2
+        assert predictor.model.table.factors.std() > 0.01
+        # The best there is, is 0.50, and a constant has 0.69.
+        assert log_loss(rows(9).clicked, predictor.predict(rows(9))) < 0.55
     found = dict(
         zip(
             predictor.model.encoder.fields,
