@@ -104,8 +104,8 @@ def _parse(block: bytes, layout: Layout) -> tuple[pa.Table, np.ndarray]:
 
 def _cells(block: bytes, layout: Layout) -> pa.Table:
     """Most files have only small whole numbers, which take less time and memory."""
-    if STRAY_PLUS.search(block) or b"x" in block or b"X" in block:  # Arrow would take 0x10.
-        raise ValueError
+    if (b"+" in block and STRAY_PLUS.search(block)) or b"x" in block or b"X" in block:
+        raise ValueError  # Arrow would take 1+2 for 102, and 0x10 for 16.
     names = ["field"] * layout.with_fields + ["index", "value"]
     marker = b"-1:" * (len(names) - 1) + b"0 " * (not layout.labelled)
     text = (marker + block.replace(b"\n", b"\n" + marker)).translate(ONE_IN_A_LINE)

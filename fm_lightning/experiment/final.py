@@ -26,6 +26,7 @@ from fm_lightning.inference.scoring import in_eval_mode, outputs_of
 from fm_lightning.models.base import Model
 from fm_lightning.training.chain import most_epochs
 from fm_lightning.training.checkpoint import read_checkpoint
+from fm_lightning.training.start import Start
 
 KEPT_OPTIONS = {"accelerator", "strategy", "devices", "num_nodes", "precision", "plugins"}
 KEPT_OPTIONS |= {"accumulate_grad_batches", "limit_train_batches", "deterministic"}
@@ -87,15 +88,15 @@ def fit_final(
     """
     if warm := origin.trained:
         origin.meet(data)
-    done, whole = max(1, best.epochs_done), data.with_all_rows()
+    whole = data.with_all_rows()
     whole.counted_before = data.seen if warm else data.splits == TRAIN
     alike = not (origin.trained or data.given_splits()) and data.split_method == "random"
     shift = _shift_on_fresh_rows(best, data) / 2 if alike else 0.0  # More rows overfit less.
-    if goes_on := bool(best.field_penalties) and done > 3 and not warm:
+    if goes_on := bool(best.field_penalties) and best.epochs_done > 3 and not warm:
         origin = deepcopy(best)
         origin.repeats_rows = True
     origin.chosen, origin.forget_after = best.chosen, best.forget_after
-    if chained := best.builds_on_earlier and "l2_linear" in best.field_penalties:
+    if best.is_chained:
         origin.next_penalties = best.field_penalties
     elif list(origin.encoder.fields) in ([], list(best.encoder.fields)):
         origin.field_penalties = best.field_penalties
@@ -103,19 +104,10 @@ def fit_final(
         origin.restore(read_checkpoint(unfinished))
     start, rows = origin.prepare(whole, resumed), whole.sizes[TRAIN]
     origin.penalty_share = sum(data.sizes[: 1 + best.cross_validates]) / rows
-    steps = math.ceil(origin.rows_in_epoch / data.batch_size)
-    settling = max(done / 3, 0 if best.sweeps_per_epoch else min(SETTLING_STEPS / steps, 4))
-    epochs, cut = 2 * done / 3 + settling, 3
-    if goes_on:
-        fewer = 1 if best.interaction == "fm" else 2  # Dense layers take in new rows sooner.
-        epochs = settling = max(settling / fewer, 2)
-        cut = 1
-    if chained:  # Its steps are sized for meeting each row once, at the whole rate.
-        settling = min(SETTLING_STEPS / 2 / steps, 1)
-        backed = max(1, done - 1)  # A second epoch often wins by chance.
-        epochs, cut = min(backed, most_epochs(start.encoded, best.task.logistic)) + settling / 2, 1
-    report.say(f"\nTraining the final weights on all {rows:,} rows, for {epochs:.3g} epochs.")
-    schedule = Schedule(epochs, settling, cut, 1 + int(epochs * steps / 30))
+    schedule = _schedule(best, start, math.ceil(origin.rows_in_epoch / data.batch_size), goes_on)
+    report.say(
+        f"\nTraining the final weights on all {rows:,} rows, for {schedule.epochs:.3g} epochs."
+    )
     with isolate_rng(False), stopping_on_signals(run) as signals, warnings.catch_warnings():
         warnings.simplefilter("ignore", InputWarning)  # The first fit has given them.
         seed_everything(best.cursor.seed, verbose=False)  # The same if the run was resumed.
@@ -129,6 +121,23 @@ def fit_final(
     origin.table.bias.data += shift
     trainer.save_checkpoint(run.final)
     unfinished.unlink(missing_ok=True)
+
+
+def _schedule(best: Model, start: Start, steps: int, goes_on: bool) -> Schedule:
+    """For epochs of so many steps. The fit either `goes_on` from the best weights, or repeats."""
+    done = max(1, best.epochs_done)
+    settling = max(done / 3, 0 if best.sweeps_per_epoch else min(SETTLING_STEPS / steps, 4))
+    if best.is_chained:  # Its steps are sized for meeting each row once, at the whole rate.
+        settling = min(SETTLING_STEPS / 2 / steps, 1)
+        backed = max(1, done - 1)  # A second epoch often wins by chance.
+        epochs, cut = min(backed, most_epochs(start.encoded, best.task.logistic)) + settling / 2, 1
+    elif goes_on:
+        fewer = 1 if best.interaction == "fm" else 2  # Dense layers take in new rows sooner.
+        epochs = settling = max(settling / fewer, 2)
+        cut = 1
+    else:
+        epochs, cut = 2 * done / 3 + settling, 3
+    return Schedule(epochs, settling, cut, 1 + int(epochs * steps / 30))
 
 
 def _shift_on_fresh_rows(best: Model, data: DataModule) -> float:

@@ -4,9 +4,10 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +20,11 @@ from fm_lightning.errors import DivergedError
 from fm_lightning.files import replacing
 
 LARGE = 2**20
-"""From this many bytes on, waiting for the disk takes longer than writing does."""
-SOON, MOST_HELD = 1.0, 2**28
-"""A checkpoint may wait if it comes so many seconds after a write, and has so many bytes."""
+"""From this many bytes on, a thread pays for itself."""
+SOON = 1.0
+"""A checkpoint may wait if it comes so many seconds after a write."""
+MOST_HELD = 2**28
+"""The bytes up to which a checkpoint is copied, so that it can be written later."""
 
 
 class InPassing(NamedTuple):
@@ -37,13 +40,14 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own save can leave an empty file, and passes over a PermissionError.
 
     A checkpoint is written beside its place, and replaces the old one once it is on the disk.
-    A save in passing leaves that wait to a thread, and writes one file for all its names.
+    A save in passing leaves that to a thread, and writes one file for all its names. If it is too
+    large to copy, only the wait for the disk is left to the thread.
     Files are always replaced in the order of the saves, so a kill leaves a state that once held.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._flushing: Future[None] | None = None
+        self._writing: Future[None] | None = None
         self._held: list[tuple[Any, list[Path]]] = []
         self._written_at = -math.inf
         self._linked: dict[Path, Path] = {}
@@ -58,47 +62,56 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         paths = [Path(path), *copies]
         self._held = [(old, [it for it in names if it not in paths]) for old, names in self._held]
         self._held = [each for each in self._held if each[1]]
-        small = 2 * sum(each.nbytes for each in weights) <= MOST_HELD  # Adagrad doubles them.
-        if may_wait and small and time.monotonic() < self._written_at + SOON:
-            self._held.append((apply_to_collection(checkpoint, Tensor, Tensor.clone), paths))
+        size = 2 * sum(each.nbytes for each in weights)  # Adagrad doubles them.
+        if in_passing and size <= MOST_HELD:
+            copy = apply_to_collection(checkpoint, Tensor, Tensor.to, "cpu", copy=True)
+            self._held.append((copy, paths))
+            if not (may_wait and time.monotonic() < self._written_at + SOON):
+                self._write_held(in_background=size >= LARGE)
         else:
             self._write_held()
-            self._write(checkpoint, paths, in_passing)
+            self._run(self._write_beside(checkpoint, paths).close, in_background=in_passing)
 
     def teardown(self) -> None:
         """Finish all saves. Each name gets a file of its own, so that an edit changes only one."""
         self._write_held()
-        self._wait()
         while self._linked:
             copy, path = self._linked.popitem()
             if copy.exists() and path.exists() and copy.samefile(path):
-                with replacing(copy) as partial:
-                    shutil.copyfile(path, partial)
+                with replacing(copy) as unfinished:
+                    shutil.copyfile(path, unfinished)
 
-    def _write_held(self) -> None:
+    def _write_held(self, in_background: bool = False) -> None:
         held, self._held = self._held, []
-        for checkpoint, paths in held:
-            self._write(checkpoint, paths, in_passing=True)
+        self._run(partial(self._write, held), in_background)
 
-    def _write(self, checkpoint: Any, paths: list[Path], in_passing: bool) -> None:
-        self._wait()
+    def _write(self, saves: list[tuple[Any, list[Path]]]) -> None:
+        for checkpoint, paths in saves:
+            self._write_beside(checkpoint, paths).close()
+
+    def _write_beside(self, checkpoint: Any, paths: list[Path]) -> ExitStack:
+        """Closing the result waits for the disk, and moves the files into their places."""
         for stale in paths[0].parent.glob(".*.partial.*"):  # Left by a run that was killed.
             stale.unlink(missing_ok=True)
         with ExitStack() as moves:  # It leaves the last first.
-            *others, partial = (moves.enter_context(replacing(each)) for each in paths[::-1])
-            _dump(checkpoint, partial)
+            *others, first = (moves.enter_context(replacing(each)) for each in paths[::-1])
+            _dump(checkpoint, first)
             for other in others:
-                _link(partial, other)
+                _link(first, other)
             self._linked |= dict.fromkeys(paths[1:], paths[0])
-            if in_passing and partial.stat().st_size >= LARGE:
-                self._flushing = (pool := ThreadPoolExecutor(1)).submit(moves.pop_all().close)
-                pool.shutdown(wait=False)
-        self._written_at = time.monotonic()
+            return moves.pop_all()
 
-    def _wait(self) -> None:
-        flushing, self._flushing = self._flushing, None
-        if flushing:
-            flushing.result()
+    def _run(self, work: Callable[[], None], in_background: bool) -> None:
+        """It begins once the work before it is done, and raises that work's error."""
+        earlier, self._writing = self._writing, None
+        if earlier:
+            earlier.result()
+        if in_background:
+            self._writing = (pool := ThreadPoolExecutor(1)).submit(work)
+            pool.shutdown(wait=False)
+        else:
+            work()
+        self._written_at = time.monotonic()
 
 
 def _dump(checkpoint: Any, path: Path) -> None:

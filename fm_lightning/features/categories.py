@@ -61,11 +61,14 @@ class Categorical(Field):
     def find(self, ids: pa.Array) -> Features:
         """Arrow is faster than a dict, but hashes the whole vocabulary anew for each call."""
         if len(ids) < max(1000, self.size / 4):
-            return Categorical.encode_parsed(self, ids.to_numpy(zero_copy_only=False))
+            return self._look_up(ids.to_numpy(zero_copy_only=False))
         found = pc.index_in(ids.cast(pa.large_string()), self._as_array).fill_null(UNKNOWN - 1)
         return Features(found.to_numpy() + 1)
 
     def encode_parsed(self, values: np.ndarray) -> Features:
+        return self._look_up(values)
+
+    def _look_up(self, values: np.ndarray) -> Features:
         found = map(self._positions.get, values, repeat(UNKNOWN))
         return Features(np.fromiter(found, np.int32, len(values)))
 

@@ -183,8 +183,8 @@ class Encoder:
 
 
 def _work_on(records: Records, fields: Iterable[Field]) -> int:
-    """The rows, as `in_parallel` takes them. One-hot fields are done before a thread has begun."""
-    return 0 if all(each.kind == "one_hot" for each in fields) else len(records)
+    """The rows, as `in_parallel` takes them."""
+    return 0 if all(each.is_quick for each in fields) else len(records)
 
 
 def _placed(indices: Tensor, sizes: list[int] | int, offsets: list[int] | int) -> Tensor:

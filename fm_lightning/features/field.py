@@ -38,7 +38,8 @@ class Features(NamedTuple):
     def of(cls, matrix: sparse.csr_array) -> "Features":
         """A list, from a matrix with a column for each feature."""
         bounds = matrix.indptr.astype(np.int64)
-        indices, values = matrix.indices.astype(np.int32), matrix.data.astype(np.float32)
+        indices = matrix.indices.astype(np.int32, copy=False)
+        values = matrix.data.astype(np.float32, copy=False)
         return cls(indices, values, np.stack([bounds[:-1], bounds[1:]], 1))
 
     def as_list(self) -> "Features":
@@ -73,6 +74,8 @@ class Field(ABC):
     """Whether its features are alternatives, so that their mean can stand for an unknown one."""
     has_items: ClassVar[bool] = False
     """Whether each of a row's features is a value of its own, which may be unknown."""
+    is_quick: ClassVar[bool] = False
+    """Whether it is done with a chunk of rows before a thread could have begun."""
 
     @property
     def multi_valued(self) -> bool:

@@ -56,8 +56,9 @@ def join_matrices(pieces: Sequence[pa.Array]) -> pa.Array:
     if len({each.type for each in pieces}) == 1:
         return pa.concat_arrays(pieces)
     matrices = list(map(as_matrix, pieces))
+    width = max(each.shape[1] for each in matrices)
     for each in matrices:
-        each.resize(each.shape[0], max(it.shape[1] for it in matrices))
+        each.resize(each.shape[0], width)
     return as_column(sparse.vstack(matrices, "csr"))
 
 

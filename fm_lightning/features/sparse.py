@@ -18,8 +18,9 @@ from fm_lightning.features.records import Records
 
 END = 2**62
 _MAKING_GRID = threading.Lock()
-DIRECT = 2**24
-"""Indices within a range this long are looked up in an array, and others in a hash table."""
+SPARSEST = 16
+"""Indices go into an array if their range is at most so many times their number, and otherwise
+into a hash table. Hashed indices lie far apart, and an array of them would dwarf the model."""
 MOST_RUNS, MOST_LISTS, PARTS = 100, 2_000_000, 4
 """A matrix gets a field for each one-hot run of columns, up to so many, and to so many in all
 its rows. Beyond, it gets PARTS fields, since threads share an update by fields."""
@@ -41,7 +42,7 @@ class Sparse(Field):
     """Counted from `low`."""
     scales: list[float] = field(default_factory=list, init=False, repr=False)
     largest: list[float] = field(default_factory=list, init=False, repr=False)
-    """For each of those. Whole numbers are held as such, which JSON writes far faster."""
+    """For each of those. If all are 1 they are held as integers, which JSON writes far faster."""
     cells: float = field(default=1.0, init=False)
     """How many a training row has, on average."""
 
@@ -102,7 +103,7 @@ class Sparse(Field):
     @cached_property
     def _places(self) -> np.ndarray | None:
         known = self._arrays[0]
-        if (end := known.max(initial=0) + 3) > DIRECT:
+        if (end := known.max(initial=0) + 3) > SPARSEST * self.size:
             return None
         places = np.zeros(end, np.int32)
         places[known + 1] = np.arange(1, self.size)
@@ -120,15 +121,14 @@ class Sparse(Field):
         found = self.find(own.indices)
         limits = largest.take(found)
         values = np.maximum(np.minimum(own.data, limits), -limits) * factors.take(found)
-        bounds = own.indptr.astype(np.int64)
-        return Features(found, values, np.stack([bounds[:-1], bounds[1:]], 1))
+        return Features.of(sparse.csr_array((values, found, own.indptr), (len(records), self.size)))
 
 
 @dataclass
 class OneHot(Sparse):
     """The same where a row has at most one index, with the value 1. That is far faster."""
 
-    kind, has_categories = "one_hot", True
+    kind, has_categories, is_quick = "one_hot", True, True
 
     @property
     def multi_valued(self) -> bool:
@@ -192,7 +192,7 @@ def _counted(indices: np.ndarray, rows: np.ndarray | None) -> tuple[pa.Array, np
 
 def _numbered(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Ascending numbers that include the indices, and each index's place among them."""
-    if (end := indices.max(initial=0) + 1) < min(DIRECT, 10 * len(indices)):
+    if (end := indices.max(initial=0) + 1) < min(2**24, SPARSEST * len(indices)):
         return np.arange(end), indices
     return np.unique(indices, return_inverse=True)
 

@@ -15,7 +15,7 @@ from fm_lightning.inference.spool import MOST_SLICES, Cells
 from fm_lightning.inference.top_items import TopItems
 from fm_lightning.models.base import Model
 from fm_lightning.nn.intervals import Measured, Scored, measure
-from fm_lightning.nn.metrics import TOP, ideal_gains
+from fm_lightning.nn.metrics import TOP, discounts, ideal_gains
 from fm_lightning.ranking.catalogue import pair_keys
 
 
@@ -98,7 +98,7 @@ def _measured(events: pd.DataFrame, models: int) -> tuple[int, Measured]:
     events = events.drop_duplicates(["user", "item"])
     users, ranks = pd.factorize(events.user)[0], events[list(range(models))].to_numpy(float).T
     relevant = np.bincount(users)
-    gains = np.array([np.bincount(users, np.nan_to_num(1 / np.log2(1 + it))) for it in ranks])
+    gains = np.array([np.bincount(users, np.nan_to_num(discounts(it))) for it in ranks])
     hits = np.array([np.bincount(users, ~np.isnan(each)) for each in ranks])
     return len(relevant), measure_users(gains / ideal_gains(relevant), hits / relevant)
 

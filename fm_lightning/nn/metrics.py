@@ -14,7 +14,6 @@ from torchmetrics.utilities import dim_zero_cat
 BINS = 2**17
 """The bins are evenly spaced in logit / (4 + |logit|): 0.00006 wide at 0, and 0.002 at ±20."""
 TOP = 10
-GAINS = 1 / np.log2(np.arange(2, TOP + 2))
 
 
 class BinaryMetrics(Metric):
@@ -146,12 +145,18 @@ class Ranked(NamedTuple):
     def by_user(self) -> tuple[np.ndarray, np.ndarray]:
         """Each one's NDCG and recall."""
         hits, relevant = self.hits.numpy(), self.relevant.numpy()
-        return hits @ GAINS[: hits.shape[1]] / ideal_gains(relevant), hits.sum(1) / relevant
+        gains = hits @ discounts(np.arange(hits.shape[1]) + 1)
+        return gains / ideal_gains(relevant), hits.sum(1) / relevant
+
+
+def discounts(ranks: np.ndarray) -> np.ndarray:
+    """What a hit adds to the DCG at each rank, from 1 on."""
+    return 1 / np.log2(1 + ranks)
 
 
 def ideal_gains(relevant: np.ndarray) -> np.ndarray:
     """The DCG of the best lists that users with so many relevant items could get."""
-    return GAINS.cumsum()[relevant.clip(max=TOP) - 1]
+    return discounts(np.arange(TOP) + 1).cumsum()[relevant.clip(max=TOP) - 1]
 
 
 class RankingMetrics(Metric):

@@ -58,8 +58,7 @@ class Adapter:
         """That of a row's loss, where nothing is known of the row."""
         if start.folds:
             self.frequencies = start.folds.frequencies(start.encoder.size).flatten()
-        follows = model.builds_on_earlier and model.adapts and PENALTIES[0] in model.chosen
-        self.chain = Chain(model, start, self.curvature) if follows else None
+        self.chain = Chain(model, start, self.curvature) if model.is_chained else None
 
     def state(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("slowdown", "loss", "earlier_penalties")}

@@ -6,6 +6,7 @@ did best on generated days, and on real tables cut into days.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -56,7 +57,7 @@ class Chain:
             name: [now * (goal / now) ** TRUST for now, goal in zip(own, wanted[name], strict=True)]
             for name, own in self.model.field_penalties.items()
         }
-        if PENALTIES[1] in later and self._has_collapsed():
+        if PENALTIES[1] in later and self._has_collapsed:
             precision = MOST_PRECISION * self.model.encoder.breadth**1.25
             most = precision / (2 * self.experience.prior_rows)
             later[PENALTIES[1]] = [min(each, most) for each in later[PENALTIES[1]]]
@@ -76,7 +77,7 @@ class Chain:
     @torch.no_grad()
     def adjust_weights(self, earlier: Penalties) -> None:
         """Scale them to where they would be, had the earlier fits had this one's penalties."""
-        table, collapsed = self.model.table, self._has_collapsed()
+        table, collapsed = self.model.table, self._has_collapsed
         for name, penalties in earlier.items():
             if (part := PENALTIES.index(name)) == 0 or not collapsed:
                 old = self._precisions(part, penalties, done=0)
@@ -100,17 +101,19 @@ class Chain:
         encoder, (counts, _, prior_rows) = self.model.encoder, self.experience
         counts = (counts - (1 - done) * self.start.encoded.frequencies * self.rows).clamp(min=0)
         if part:  # A row teaches a vector as much as the other fields' vectors are long.
-            squares = self._squares() + self._has_collapsed() * self.spread**2
+            squares = self._squares + self._has_collapsed * self.spread**2
             counts *= (squares.sum() - squares).repeat_interleave(torch.tensor(encoder.sizes))
         priors = torch.tensor(penalties).repeat_interleave(torch.tensor(encoder.level_sizes))
         precisions = 2 * prior_rows * priors + self.curvature * counts
         return precisions.repeat_interleave(self.model.members)
 
+    @property
     def _has_collapsed(self) -> bool:
-        return bool(self._squares().sum() < self.spread**2)
+        return bool(self._squares.sum() < self.spread**2)
 
+    @cached_property
     def _squares(self) -> Tensor:
-        """For each field, the mean square of one number in a row's vector."""
+        """For each field, the mean square of one number in a row's vector, as this fit found it."""
         squares = self.model.table.factors.detach().square().mean(1).cpu().float().nan_to_num()
         squares = self.start.encoded.frequencies * squares.view(-1, self.model.members).mean(1)
         return torch.stack([each.sum() for each in squares.split(self.model.encoder.sizes)])

@@ -130,6 +130,11 @@ class Network(LightningModule, ABC):
         return int(self.settings.get("members", 1))
 
     @property
+    def is_chained(self) -> bool:
+        """Whether its last fit is a warm start with the steps of `Chain`."""
+        return self.builds_on_earlier and self.adapts and "l2_linear" in self.chosen
+
+    @property
     def cross_validates(self) -> bool:
         """Whether its members trained on the validation rows too, and validated on their folds."""
         return bool(self.provenance.folded)
