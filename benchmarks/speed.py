@@ -9,8 +9,13 @@ import subprocess
 import sys
 import time
 from functools import cache
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
+import numpy as np
+import pyarrow.csv
+import pyarrow.dataset
 import torch
 from harness import HERE, WORK, environment, header, ours, peer, row, spread, timed
 
@@ -46,9 +51,9 @@ def fit_fm(batch, epochs, job="fit"):
 
 
 @cache
-def tuned_xlearn():
+def tuned_xlearn(work=WORK):
     """Its best settings on the validation rows, and their AUROC there after each epoch."""
-    tried = {each: peer("xlearn_fm", WORK, *each, 3)["val"] for each in XLEARN_SETTINGS}
+    tried = {each: peer("xlearn_fm", work, *each, 3)["val"] for each in XLEARN_SETTINGS}
     return max(tried.items(), key=lambda each: max(each[1]))
 
 
@@ -139,24 +144,33 @@ def files():
     compare("Raw file to scores file", "pandas, dicts, torchfm", pairs)
 
 
+@cache
+def libsvm_files():
+    """A folder whose train.svm and val.svm have 1M rows together."""
+    if not (work := WORK / "libsvm").joinpath("splits.npy").exists():
+        write_click_log(work / "generated.txt", 1_250_000)
+        ours("hand_over", work / "generated.txt", work)
+    return work
+
+
 def libsvm():
-    """From the three text files of 1M rows in all."""
-    best, aurocs = tuned_xlearn()
-    once, enough = [*TUNED, "--trainer.max_epochs=1"], 1 + aurocs.index(max(aurocs))
-    for work, options, epochs in (
-        ("libsvm files to weights, at xLearn's best AUROC", ["weights", *once], enough),
-        ("The same with our test and plots", ["whole", *once], enough),
-        ("libsvm files to weights, at the defaults", ["weights"], 0),
-        ("The same at the defaults with our test and plots", ["whole"], 0),
+    best, aurocs = tuned_xlearn(work := libsvm_files())
+    for title, options, epochs in (
+        ("at xLearn's best AUROC", [*TUNED, "--trainer.max_epochs=1"], 1 + np.argmax(aurocs)),
+        ("at the defaults", [], 0),
     ):
         runs = [
             (
-                ours("from_libsvm", WORK, *options, cold=True),
-                peer("xlearn_whole", WORK, *best, epochs),
+                ours("from_libsvm", work, "weights", *options, cold=True),
+                peer("xlearn_whole", work, *best, epochs),
+                ours("from_libsvm", work, "whole", *options, cold=True),
             )
             for _ in range(REPEATS)
         ]
-        compare(work, "xLearn", [(a["seconds"], b["seconds"]) for a, b in runs], runs[0])
+        for at, extent in ((0, "weights"), (2, "test and plots")):
+            pairs = [(run[at]["seconds"], run[1]["seconds"]) for run in runs]
+            results = runs[0][at], runs[0][1]
+            compare(f"libsvm files to {extent}, {title}", "xLearn", pairs, results)
 
 
 def bayesian():
@@ -198,27 +212,45 @@ def choosing():
 
 
 def scale():
-    """One epoch with hashed categories, from the raw file, with nothing cached."""
+    """One epoch from the raw file, with nothing cached."""
     header("Command", "1M rows", "10M rows", "Memory ratio", "Time ratio")
-    fields = f"--data.fields={dict.fromkeys(CATEGORIES, 'hashed')}"
-    results = {"fit": [], "predict": [], "evaluate": [], "evaluate --by C3": []}
-    for millions in (1, 10):
-        path, name = WORK / f"generated-{millions}m.tsv", f"scale-{time.time_ns()}"
-        if not path.exists():
-            write_click_log(path, millions * 10**6, header=COLUMNS)
-        data = "--data=Table", f"--data.path={path}", "--data.label=label", fields
-        run = "--trainer.max_epochs=1", f"--trainer.default_root_dir={WORK}/runs", f"--name={name}"
-        run += "--final=false", "--trainer.accelerator=cpu"
-        results["fit"].append(ours("watched", "fit", "--model=FM", *TUNED, *data, *run, cold=True))
-        best = WORK / "runs" / name / "version_0/checkpoints/best.ckpt"
-        for command in list(results)[1:]:
-            output = WORK / ("scores.csv" if command == "predict" else "report.html")
-            options = f"--ckpt_path={best}", f"--input={path}", f"--output={output}"
-            results[command].append(ours("watched", *command.split(), *options))
-    for command, (small, large) in results.items():
+    with_few, with_many = at_scale(1), at_scale(10)
+    for command, small in with_few.items():
+        large = with_many[command]
         cells = (f"{each['seconds']:.1f} s, {each['megabytes']:,.0f} MB" for each in (small, large))
         ratios = (f"{large[key] / small[key]:.2f}" for key in ("megabytes", "seconds"))
         row(command, *cells, *ratios)
+
+
+def at_scale(millions):
+    """Tables have hashed categories, and the libsvm file repeats, so the model keeps its size."""
+    if not (path := WORK / f"generated-{millions}m.tsv").exists():
+        write_click_log(path, millions * 10**6, header=COLUMNS)
+    table = "--data=Table", "--data.label=label"
+    table += (f"--data.fields={dict.fromkeys(CATEGORIES, 'hashed')}",)
+    with TemporaryDirectory(dir=WORK) as folder:
+
+        def fit(path, *data):
+            run = "--trainer.max_epochs=1", f"--trainer.default_root_dir={folder}", "--name=run"
+            run += "--final=false", "--trainer.accelerator=cpu", f"--data.path={path}"
+            return ours("watched", "fit", "--model=FM", *TUNED, *data, *run, cold=True)
+
+        results = {"fit": fit(path, *table)}
+        for command in ("predict", "evaluate", "evaluate --by C3"):
+            best = f"{folder}/run/version_0/checkpoints/best.ckpt"
+            output = f"{folder}/{'scores.csv' if command == 'predict' else 'report.html'}"
+            options = f"--ckpt_path={best}", f"--input={path}", f"--output={output}"
+            results[command] = ours("watched", *command.split(), *options)
+        rows = pyarrow.csv.open_csv(path, parse_options=pyarrow.csv.ParseOptions(delimiter="\t"))
+        sizes = dict.fromkeys(("max_rows_per_file", "min_rows_per_group"), 10**5)
+        pyarrow.dataset.write_dataset(
+            rows, f"{folder}/parts", format="parquet", max_rows_per_group=10**5, **sizes
+        )
+        results["fit, a Parquet folder"] = fit(f"{folder}/parts", *table)
+        with Path(folder, "rows.svm").open("wb") as file:
+            for name in ("train.svm", "val.svm") * millions:
+                file.write((libsvm_files() / name).read_bytes())
+        return results | {"fit, a libsvm file": fit(file.name, "--data=LibSVM")}
 
 
 def start_up():
@@ -296,7 +328,7 @@ if __name__ == "__main__":
     WORK.mkdir(exist_ok=True)
     if not LOG.exists():
         write_click_log(LOG, 10**6)
-    if {fm, whole_command, deepfm, gpu, libsvm} & set(chosen):
+    if {fm, whole_command, deepfm, gpu} & set(chosen):
         ours("hand_over", LOG, WORK)
     if set(chosen) & set(compared):
         header("Work", "Peer", "Ours", "Theirs", "Times as fast", "Test AUROC: ours, theirs")

@@ -77,6 +77,12 @@ def test_an_impossible_count_is_refused_with_its_line(column, value, message):
         Table("a.csv", "y", trials="shown").setup()
 
 
+def test_a_file_of_counts_with_only_a_header_is_refused():
+    counts(0).to_csv("a.csv", index=False)
+    with pytest.raises(InputError, match=r"a\.csv has no rows"):
+        Table("a.csv", "y", trials="shown").setup()
+
+
 def test_a_model_remembers_that_its_labels_were_rates():
     frame = counts().query("shown > 0")
     percents = frame.assign(y=(100 * frame.y / frame.shown).map("{:.2f}%".format))

@@ -1,5 +1,6 @@
 """Files of libsvm, libFM and libffm."""
 
+import pickle
 import re
 from pathlib import Path
 
@@ -108,6 +109,18 @@ def test_the_fields_of_libffm_are_fields(kind):
         f"field {n}": 5 for n in range(3)
     }
     assert ((Predictor(model).predict("a.ffm") > 0.5) == labels).all()
+
+
+def test_hashed_indices_score_as_consecutive_ones_do_in_little_memory():
+    indices, labels = one_hot()
+    scores = []
+    for gap in (1, 10**6):
+        cells = (" ".join(f"{n}:{gap * it}:1" for n, it in enumerate(row)) for row in indices)
+        Path("a.ffm").write_text("".join(map("{} {}\n".format, labels, cells)))
+        model, _ = fit(FM, LibSVM("a.ffm"), epochs=2, members=1)
+        scores.append(Predictor(model).predict("a.ffm"))
+    np.testing.assert_allclose(*scores, atol=1e-6)
+    assert len(pickle.dumps(model.encoder)) < 10_000
 
 
 def test_rows_with_no_fields_are_shared_out_for_the_threads():

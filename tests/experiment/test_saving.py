@@ -22,6 +22,11 @@ def _every_checkpoint_is_large(monkeypatch):
     monkeypatch.setattr("fm_lightning.experiment.saving.LARGE", 0)
 
 
+@pytest.fixture(params=[saving.MOST_HELD, 0], ids=["copied", "too large to copy"])
+def _either_way(monkeypatch, request):
+    monkeypatch.setattr(saving, "MOST_HELD", request.param)
+
+
 def run(**options):
     model, data = FM(10, 0.02, 1e-3, 1e-3), Table(clicks(), "clicked", batch_size=1024)
     return fit(model, data, name="a", max_epochs=2, final=False, logger=False, **options)
@@ -37,6 +42,7 @@ def in_the_background(monkeypatch, action):
     monkeypatch.setattr(os, "fsync", fsync)
 
 
+@pytest.mark.usefixtures("_either_way")
 def test_until_the_disk_has_the_new_checkpoint_the_old_one_stays_and_training_goes_on(monkeypatch):
     def look(trainer, _):
         if trainer.current_epoch == 1:
@@ -48,6 +54,25 @@ def test_until_the_disk_has_the_new_checkpoint_the_old_one_stays_and_training_go
     run(callbacks=LambdaCallback(on_train_epoch_start=look))
     assert seen == [[0]]
     assert [torch.load(path)["global_step"] for path in FOLDER.iterdir()] == [4, 4]
+
+
+def test_a_checkpoint_that_is_written_late_has_the_state_of_its_own_step(monkeypatch):
+    def dump(checkpoint, path):
+        if checkpoint["global_step"] == 2:
+            moved_on.wait(30)
+            written.append(checkpoint["state_dict"]["table.factors"].clone())
+        real(checkpoint, path)
+
+    def note(trainer, model):
+        weights.append(model.state_dict()["table.factors"].clone())
+        if trainer.global_step == 4:
+            moved_on.set()
+
+    weights, written, moved_on, real = [], [], threading.Event(), saving._dump
+    monkeypatch.setattr(saving, "_dump", dump)
+    run(callbacks=LambdaCallback(on_validation_start=note))
+    assert torch.equal(written[0], weights[-2])
+    assert not torch.equal(written[0], weights[-1])
 
 
 @pytest.mark.parametrize("links", [True, False])
@@ -77,6 +102,7 @@ def test_a_checkpoint_holds_no_spare_columns():
         assert vectors.untyped_storage().nbytes() == len(vectors) * 10 * 4
 
 
+@pytest.mark.usefixtures("_either_way")
 def test_a_disk_that_fails_meanwhile_is_an_error_and_leaves_the_earlier_checkpoint(monkeypatch):
     def full():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
