@@ -23,7 +23,7 @@ def one_hot(rows=600):
 
 def test_it_reads_what_scikit_learn_does(monkeypatch):
     monkeypatch.setattr("fm_lightning.data.libsvm.BLOCK_BYTES", 500)
-    matrix = sparse.random_array((200, 50), density=0.05, random_state=0) * 1e20
+    matrix = sparse.random(200, 50, density=0.05, random_state=0) * 1e20
     dump_svmlight_file(
         matrix, np.arange(200) % 7, "a.svm", comment="hello", query_id=np.arange(200)
     )
@@ -52,7 +52,7 @@ def test_blocks_of_ones_small_numbers_and_large_ones_are_joined(monkeypatch):
 
 def test_a_split_stores_only_its_own_rows_cells(monkeypatch):
     monkeypatch.setattr("fm_lightning.data.chunks.MATRIX_ROWS", 70)
-    matrix = sparse.random_array((300, 400), density=0.4, random_state=0).tocsr()
+    matrix = sparse.random(300, 400, density=0.4, random_state=0).tocsr()
     dump_svmlight_file(matrix, np.arange(300) % 2, "a.svm")
     splits = (data := LibSVM("a.svm")).encoded(data.encoder).splits
     cells = [matrix[data.splits == split].nnz for split in range(3)]
@@ -124,7 +124,7 @@ def test_hashed_indices_score_as_consecutive_ones_do_in_little_memory():
 
 
 def test_rows_with_no_fields_are_shared_out_for_the_threads():
-    matrix = sparse.random_array((300, 2000), density=0.1, random_state=0)
+    matrix = sparse.random(300, 2000, density=0.1, random_state=0)
     dump_svmlight_file(matrix, np.arange(300) % 2, "a.svm")
     cells = [field.cells for field in fit(FM, LibSVM("a.svm"), epochs=1)[0].encoder.fields.values()]
     np.testing.assert_allclose(cells, [50] * 4, rtol=0.1)
