@@ -33,6 +33,7 @@ def test_scikit_learn_s_own_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_fit_on_raw_columns_learns_from_every_row_and_leaves_no_trace(capfd, monkeypatch):
     def states():
         return (

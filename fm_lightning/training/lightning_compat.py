@@ -15,7 +15,7 @@ FALSE_ALARMS = (
     r"The number of training batches \(\d+\) is smaller than the logging interval",
     "`training_step` returned `None`",
     "Be aware that when using `ckpt_path`, callbacks .*(BestAndLast|Patience)",
-    "Total length of `list` across ranks is zero",  # There are no validation rows.
+    "Total length of `(list|Loader)` across ranks is zero",  # No validation rows, or no test rows.
     r".*isinstance\(treespec, LeafSpec\)",  # Between Lightning and PyTorch.
     r"It is recommended to use `self.log\(.*sync_dist=True",  # The Metrics have synced.
     "This instance was constructed with capturable=True",  # For the steps before a capture.
