@@ -78,17 +78,18 @@ def without_header(
     if len(known) > (found.skip > 1):  # Further down, one name may be a cell's value by chance.
         return found
     first, *rest = (line for line in _head(path, found.encoding) if line.strip())
-    forms = [columns, [name for name in columns if name != label]]
+    own = next((name for name in columns if label and plain(name) == plain(label)), "")
+    forms = [columns, [name for name in columns if name != own]]
     for separator in sorted(SEPARATORS, key=first.count, reverse=True):
         cells = next(csv.reader([first], delimiter=separator))
         for names in ([*form, *spare] for spare in ([], [""]) for form in forms):
             if len(cells) == len(names) and (names[-1] or not cells[-1]):
                 rows = [cells, *csv.reader(rest[:1], delimiter=separator)]
-                labels = [dict(zip(names, row, strict=False)).get(label or "", "") for row in rows]
+                labels = [dict(zip(names, row, strict=False)).get(own, "") for row in rows]
                 if labels[0][:1].isalpha() and labels[-1].isdecimal():
                     return found  # A header with other names.
                 return Layout(separator, names, encoding=found.encoding)
-    if label:
+    if label is not None:
         return found
     return Layout(max(SEPARATORS, key=first.count), columns, encoding=found.encoding)
 

@@ -27,7 +27,7 @@ class ParseOptions(NamedTuple):
     columns: Sequence[str] = ()
     """Those of a file with no header."""
     label: str | None = None
-    """When scoring: the one among them that such a file may lack."""
+    """Only when scoring: the label's name, since such a file may lack that column."""
     libsvm: bool = False
     """Whether text files are those of libsvm or libffm."""
 

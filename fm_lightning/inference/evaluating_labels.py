@@ -11,7 +11,7 @@ from scipy.special import expit, logit
 
 from fm_lightning.batch import Rows
 from fm_lightning.data import labels as labelling
-from fm_lightning.data.chunks import CHUNK_ROWS, MATRIX_ROWS, join
+from fm_lightning.data.chunks import join
 from fm_lightning.data.fingerprints import HashedRows
 from fm_lightning.data.hashing import hash_ids, hash_records
 from fm_lightning.data.reading import SourceLike, with_defaults
@@ -88,7 +88,7 @@ class LabelledEvaluation(Evaluation):
             labels = (each[self.label] for each in self._chunks([self.label]))
             rates = are_rates(labels, self.model.provenance.options.get("rates", False))
             chunks = (as_impressions(each, self.label, trials, rates) for each in chunks)
-        self.classes: labelling.Classes | None = None
+        self.classes = labelling.Classes("0", "1") if trials else None
         sample: list[tuple[Records, np.ndarray]] = []
         with Spool() as spool:
             for records in counted(filter(len, chunks), "scoring"):
@@ -119,8 +119,7 @@ class LabelledEvaluation(Evaluation):
         options, column = self.options, records[self.label]
         if self.model.task.logistic and options["threshold"] is None and not self.classes:
             columns: Iterable[Column] = [column]
-            more = len(records) in (CHUNK_ROWS, MATRIX_ROWS)
-            if len(column.values) < 2 and more:  # The file may be sorted.
+            if len(column.values) < 2:  # The file may be sorted.
                 columns = (each[self.label] for each in self._chunks([self.label]))
             self.classes = labelling.Classes.of(columns, options["positive"])
             self.model.provenance.refuse_swapped(*self.classes)

@@ -15,7 +15,7 @@ from fm_lightning.data.reading import SourceLike
 from fm_lightning.data.sources import Source
 from fm_lightning.errors import InputError, needs_extra, require
 from fm_lightning.features.matrices import LIBFFM, LIBSVM
-from fm_lightning.features.records import ParseOptions, plain
+from fm_lightning.features.records import ParseOptions
 from fm_lightning.inference.embedding import Embedder, SimilarItems
 from fm_lightning.inference.evaluating_labels import LabelledEvaluation
 from fm_lightning.inference.evaluating_ranking import RankingEvaluation
@@ -279,10 +279,7 @@ def _completed(options: ParseOptions, model: Model) -> ParseOptions:
     options = options._replace(libsvm=needed in ([LIBSVM], [LIBFFM]))
     if known and set(needed) <= set(known) and not options.columns:
         options = options._replace(columns=known)
-    if not options.columns:
-        return options
-    label = plain(model.provenance.label)
-    return options._replace(label=next((it for it in options.columns if plain(it) == label), " "))
+    return options._replace(label=model.provenance.label)
 
 
 def _as_frame(tables: Iterator[pa.Table], names: Sequence[str]) -> "DataFrame":

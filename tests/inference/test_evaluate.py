@@ -96,6 +96,18 @@ def test_the_command_writes_reports_in_which_values_stay_text(cli, stored):
 
 
 @pytest.mark.parametrize(
+    ("labels", "options"), [(["no", "yes"], {"positive": "yes"}), ([0, 0.5], {"trials": "shown"})]
+)
+def test_rows_that_are_sorted_by_label_give_the_same_loss(predictor, monkeypatch, labels, options):
+    monkeypatch.setattr("fm_lightning.data.chunks.CHUNK_ROWS", 700)
+    rows = NEW.assign(shown=4, clicked=np.take(labels, NEW.clicked))
+    mixed, ordered = (
+        predictor.evaluate(it, **options) for it in (rows, rows.sort_values("clicked"))
+    )
+    assert ordered["metrics"]["bce"] == pytest.approx(mixed["metrics"]["bce"])
+
+
+@pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
         (NEW.drop(columns="clicked"), {}, "has no label: there is no column 'clicked'"),
