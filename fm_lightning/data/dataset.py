@@ -29,6 +29,7 @@ class DataSet(ABC):
     """Which of several data sets, whose ids mean different things, this is."""
     negative_rate = 1.0
     """The share of its non-clicks that the log kept."""
+    test_negative_rate: float | None = None
     clip = True
     """Whether predicted numbers stay within the range of the training labels."""
     fields_shown = False
@@ -48,6 +49,11 @@ class DataSet(ABC):
         names = list(inspect.signature(cls.__init__).parameters)[1:]
         data.arguments = dict(zip(names, args, strict=False)) | kwargs
         return data
+
+    @property
+    def negative_rates(self) -> list[float]:
+        """The share of non-clicks that each split kept, indexed by TRAIN, VAL and TEST."""
+        return [self.negative_rate] * 2 + [self.test_negative_rate or self.negative_rate]
 
     @property
     @abstractmethod

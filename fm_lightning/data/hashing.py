@@ -1,12 +1,14 @@
 """A 64-bit hash of each row, which is the same whatever format the row came in."""
 
 from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from fm_lightning.features.categories import Categorical
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.field import Field
+from fm_lightning.features.kinds import Spec, from_spec, to_specs
 from fm_lightning.features.matrices import as_cells, is_matrix
 from fm_lightning.features.numbers import Amount
 from fm_lightning.features.parsing import as_ids, checksums
@@ -79,12 +81,29 @@ def hash_field(field: Field, records: Records) -> np.ndarray:
     return hash_ids(column)
 
 
-def hashed_fields(encoder: Encoder) -> dict[str, Field]:
+class FormerFields(NamedTuple):
+    """What it takes to hash rows as an Encoder did before a warm start changed its fields."""
+
+    fingerprints: int
+    """How many there were until then."""
+    specs: dict[str, Spec]
+    columns: list[str]
+
+    @classmethod
+    def of(cls, encoder: Encoder, fingerprints: int) -> Self:
+        return cls(fingerprints, to_specs(hashed_fields(encoder)), encoder.columns)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return {name: from_spec(name, spec) for name, spec in self.specs.items()}
+
+
+def hashed_fields(encoder: Encoder | FormerFields) -> dict[str, Field]:
     return dict(list(encoder.fields.items())[:HASHED_FIELDS])
 
 
 def hash_records(
-    encoder: Encoder, records: Records, labels: np.ndarray
+    encoder: Encoder | FormerFields, records: Records, labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's hash without its label, and with it."""
     fields = hashed_fields(encoder).values()

@@ -1,6 +1,6 @@
 """Keeping what has trained out of the held-out rows: copies, earlier fits and counted rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -14,8 +14,7 @@ TOLERATED_OVERLAP = 0.02
 
 
 def split_around(
-    earlier: Sequence[Fingerprint | FirstRows],
-    hashed: Callable[[], HashedRows],
+    earlier: Iterable[tuple[Fingerprint | FirstRows, HashedRows]],
     assign: Callable[[np.ndarray | None], np.ndarray],
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's split, and whether an earlier fit may have trained on it.
@@ -24,14 +23,12 @@ def split_around(
     the data of one of them, this comes to the split that it had.
 
     Args:
+        earlier: Each fit, and these rows as hashed by its fields.
         assign: It gives each row's split, given the rows that must train.
     """
     splits = assign(None)
     seen = np.zeros(len(splits), bool)
-    if not earlier:
-        return splits, seen
-    data = hashed()
-    for fit in earlier:
+    for fit, data in earlier:
         if same := [last for last in (TRAIN, VAL) if fit.matches(data, splits <= last)]:
             seen |= splits <= same[0]
             continue

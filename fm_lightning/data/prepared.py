@@ -19,9 +19,9 @@ from fm_lightning.data.chunks import in_chunks, join
 from fm_lightning.data.dataset import DataSet
 from fm_lightning.data.encoded import Encoded, open_encoded, save_encoded
 from fm_lightning.data.events import Events
-from fm_lightning.data.fingerprints import Fingerprint, HashedRows
+from fm_lightning.data.fingerprints import Fingerprint, FirstRows, HashedRows
 from fm_lightning.data.folds import Folds, with_non_clicks_scaled
-from fm_lightning.data.hashing import hashed_fields
+from fm_lightning.data.hashing import FormerFields, hashed_fields
 from fm_lightning.data.provenance import Provenance, checksum
 from fm_lightning.data.splits import TEST, TRAIN, VAL, SplitMethod, group_keys, hold_out, time_keys
 from fm_lightning.errors import InputError, require, require_whole
@@ -137,15 +137,17 @@ class PreparedData(DataSet):
         """What a model is to remember once it has trained on this data."""
         hashed, encoded = self.hashed(encoder), self.encoded(encoder)
         trained = self.splits <= (VAL if with_validation else TRAIN)
-        fits = self.earlier.fingerprints
-        if list(encoder.fields) != list(self._earlier_encoder.fields) and self.seen.any():
-            fits = [*fits, Fingerprint.of_only(hashed, self.seen)]  # New fields, new hashes.
+        fits, former = self.earlier.fingerprints, list(self.earlier.former_fields)
+        if fits and list(encoder.fields) != list(self._earlier_encoder.fields):
+            former.append(FormerFields.of(self._earlier_encoder, len(fits)))
+            if self.seen.any():  # So that these are still recognized once a dropped column is gone.
+                fits = [*fits, Fingerprint.of_only(hashed, self.seen)]
         if not any(each.matches(hashed, trained) for each in fits):
             fits = [*fits, Fingerprint.of(hashed, trained)]
         rows = fits, encoded.checksum, self.batch_size, checksum(*self.class_names())
         folded = sorted({*self.earlier.folded, hashed.checksum(trained)}) if crosses else []
         return Provenance(
-            self.remembered(), *rows, self.variant, encoded.mean, self.headerless, folded
+            self.remembered(), *rows, self.variant, encoded.mean, self.headerless, folded, former
         )
 
     def may_cross_validate(self, encoder: Encoder) -> bool:
@@ -208,13 +210,22 @@ class PreparedData(DataSet):
             return np.stack([splits, np.zeros_like(splits)])
 
         def build(folder: Path) -> None:
-            fits = self.earlier.fingerprints if self.holds_out else []
-            hashed = partial(self.hashed, self._earlier_encoder)
-            np.save(folder / "splits", leaks.split_around(fits, hashed, self.assign_splits))
+            fits = self._fits_with_hashes() if self.holds_out else ()
+            np.save(folder / "splits", leaks.split_around(fits, self.assign_splits))
 
         method = self.split_method, self.split_by, self.holds_out, self.given_splits()
         key = method, self.parse_options, self.target_settings(), self._earlier_fits
         return np.load(self.cache.entry("split", key, build) / "splits.npy", "r")
+
+    def _fits_with_hashes(self) -> Iterator[tuple[Fingerprint | FirstRows, HashedRows]]:
+        for encoder, fits in self.earlier.by_fields(self._earlier_encoder):
+            try:
+                hashed = self.hashed(encoder)
+            except InputError:
+                if encoder is self._earlier_encoder:
+                    raise
+                continue  # A column that was dropped since may hold anything by now.
+            yield from ((each, hashed) for each in fits)
 
     def assign_splits(self, seen: np.ndarray | None) -> np.ndarray:
         """Rows that have been `seen` by an earlier fit are not held out."""
@@ -251,7 +262,7 @@ class PreparedData(DataSet):
     def _splits_key(self) -> object:
         return hashlib.sha256(self.splits.data).hexdigest(), self.parse_options
 
-    def hashed(self, encoder: Encoder) -> HashedRows:
+    def hashed(self, encoder: Encoder | FormerFields) -> HashedRows:
         """The rows' hashes, by the encoder's fields."""
 
         def chunks() -> Iterator[tuple[Records, np.ndarray]]:

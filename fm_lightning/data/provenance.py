@@ -1,12 +1,14 @@
 """What a model remembers of its data: what the data meant, and which rows have trained."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from fm_lightning.data.fingerprints import Fingerprint, FirstRows, fingerprint_from
+from fm_lightning.data.hashing import FormerFields
 from fm_lightning.errors import InputError
+from fm_lightning.features.encoder import Encoder
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,23 @@ class Provenance:
     """The label and the other columns of a file with no header, if the data set has such files."""
     folded: Sequence[int] = ()
     """Checksums of the sets of rows in which each row is still fresh to one of the members."""
+    former_fields: Sequence[FormerFields] = ()
+    """Those before each warm start that added or dropped a field."""
+
+    @property
+    def former_columns(self) -> list[str]:
+        return list(dict.fromkeys(name for each in self.former_fields for name in each.columns))
+
+    def by_fields(
+        self, now: Encoder
+    ) -> Iterator[tuple[Encoder | FormerFields, list[Fingerprint | FirstRows]]]:
+        """The fingerprints in their order, in runs whose rows were hashed by the same fields."""
+        start = 0
+        for former in self.former_fields:
+            yield former, self.fingerprints[start : former.fingerprints]
+            start = former.fingerprints
+        if rest := self.fingerprints[start:]:
+            yield now, rest
 
     @property
     def label(self) -> str:
@@ -34,12 +53,20 @@ class Provenance:
         return self.options.get("label") or ("rating" if self.variant else "label")
 
     def state(self) -> dict[str, Any]:
-        return vars(self) | {"fingerprints": [each.state() for each in self.fingerprints]}
+        return vars(self) | {
+            "fingerprints": [each.state() for each in self.fingerprints],
+            "former_fields": list(map(list, self.former_fields)),
+        }
 
     @classmethod
     def of(cls, state: dict[str, Any]) -> Self:
-        fingerprints = list(map(fingerprint_from, state["fingerprints"]))
-        return replace(cls(**state), options=dict(state["options"]), fingerprints=fingerprints)
+        stored = cls(**state)
+        return replace(
+            stored,
+            options=dict(state["options"]),
+            fingerprints=list(map(fingerprint_from, state["fingerprints"])),
+            former_fields=list(map(FormerFields._make, stored.former_fields)),
+        )
 
     def refuse_resuming(self, now: "Provenance") -> None:
         if (self.rows, self.batch_size) != (now.rows, now.batch_size):

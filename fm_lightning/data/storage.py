@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fm_lightning.data.fingerprints import HashedRows
-from fm_lightning.data.hashing import hash_records
+from fm_lightning.data.hashing import FormerFields, hash_records
 from fm_lightning.data.provenance import checksum
 from fm_lightning.features.encoder import Encoder
 from fm_lightning.features.matrices import is_matrix
@@ -31,7 +31,7 @@ def open_records(folder: Path, parse_options: ParseOptions) -> list[Records]:
 
 
 def save_hashes(
-    chunks: Iterable[tuple[Records, np.ndarray]], encoder: Encoder, folder: Path
+    chunks: Iterable[tuple[Records, np.ndarray]], encoder: Encoder | FormerFields, folder: Path
 ) -> None:
     """Each chunk is some rows and their labels."""
     starts: list[tuple[str, int]] = []

@@ -33,7 +33,6 @@ class LabelledRows(DataModule):
     trials: str | None
     weight: str | None
     group_by: str | None
-    test_negative_rate: float | None
 
     @property
     @abstractmethod
@@ -44,11 +43,6 @@ class LabelledRows(DataModule):
     @abstractmethod
     def candidates(self) -> list[str]:
         """The columns that get a field unless they are given one."""
-
-    @property
-    def negative_rates(self) -> list[float]:
-        """The share of non-clicks that each split kept, indexed by TRAIN, VAL and TEST."""
-        return [self.negative_rate] * 2 + [self.test_negative_rate or self.negative_rate]
 
     @cached_property
     def classes(self) -> Classes | None:

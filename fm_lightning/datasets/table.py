@@ -33,7 +33,7 @@ from fm_lightning.features.inferring import complete_fields, is_unique, spelt_li
 from fm_lightning.features.kinds import Spec, from_spec, to_specs
 from fm_lightning.features.matrices import is_matrix
 from fm_lightning.features.rare_ids import with_label_counts
-from fm_lightning.features.records import SOURCE, ParseOptions, Records, plain
+from fm_lightning.features.records import SOURCE, ParseOptions, Records, plain, position
 from fm_lightning.features.sparse import sparse_fields
 
 NO_LABEL = "For events that have no label, use Interactions in place of Table."
@@ -124,7 +124,7 @@ class Table(LabelledRows):
         self.parse_options = ParseOptions(encoding=encoding, columns=columns or ()).checked("data.")
         self.left_out: list[str] = []
         self.dropped: list[str] = []
-        """Ignored columns that an old model needs, for its test and to recognize its rows."""
+        """Ignored columns that older models need, for the test and to recognize their rows."""
         if ignore is not None:
             names = [ignore] if isinstance(ignore, str | int) else ignore
             self.given["ignore"] = list(map(str, names))
@@ -172,7 +172,10 @@ class Table(LabelledRows):
 
     def follow(self, earlier: Provenance, encoder: Encoder) -> None:
         kept = Encoder(self._unless_ignored(encoder.fields)).columns
-        if dropped := [name for name in encoder.columns if name not in [*kept, *self.dropped]]:
+        named = {plain(name) for field in self.named.values() for name in field.columns}
+        former = (name for name in earlier.former_columns if plain(name) not in named)
+        needed = dict.fromkeys([*encoder.columns, *former])
+        if dropped := [name for name in needed if name not in [*kept, *self.dropped]]:
             self.dropped += dropped
             self._forget(*vars(self))
         super().follow(earlier, encoder)
@@ -201,7 +204,8 @@ class Table(LabelledRows):
             if times > 1:
                 raise InputError(f"{file} is given twice: a row cannot train and be held out.")
         has = [plain(name) for name in sources[TRAIN][0].names]
-        for name in (it for it in self.dropped if plain(it) not in has):
+        dropped_now = (name for name in self._earlier_encoder.columns if name in self.dropped)
+        for name in (it for it in dropped_now if plain(it) not in has):
             harm = "so give only rows that it has not trained on. It is tested with blanks there"
             warn(f"Without the column {name!r} the old model's rows are not recognized, {harm}.")
         return {k: with_defaults(it, dict.fromkeys(self.dropped, "")) for k, it in sources.items()}
@@ -213,6 +217,9 @@ class Table(LabelledRows):
             raise InputError(
                 f"{first.title} has rows of index:value. Use LibSVM in place of Table."
             )
+        unnamed = self.earlier.headerless and not self.parse_options.columns
+        if unnamed and isinstance(first, Delimited) and option == "label":
+            position(first.names, name, first.title, "If it has no header, give `data.columns`.")
         return first.own_name(name, option)
 
     @cached_property

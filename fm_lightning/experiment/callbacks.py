@@ -176,3 +176,7 @@ def stopping_on_signals(run: Run) -> Iterator[Callback]:
         yield LambdaCallback(on_train_start=listen)
     except SIGTERMException:
         raise Interrupted(run, received[-1]) from None
+    except SystemExit as stop:  # Lightning turns a Ctrl-C into a silent exit with the code 1.
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise

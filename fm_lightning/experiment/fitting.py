@@ -22,7 +22,7 @@ from fm_lightning.experiment import report, trainers
 from fm_lightning.experiment.callbacks import BestAndLast, stopping_on_signals
 from fm_lightning.experiment.devices import describe_device, with_device
 from fm_lightning.experiment.final import final_options, fit_final
-from fm_lightning.experiment.judging import judge
+from fm_lightning.experiment.judging import judge, moved_fields
 from fm_lightning.experiment.report import Metrics
 from fm_lightning.experiment.resuming import adopt_settings, find_origin, save_origin
 from fm_lightning.experiment.runs import Run, find_checkpoint, runs_folder, write_config
@@ -114,7 +114,8 @@ def fit(
     if saver.monitor not in saver.best and not model.trains_on_validation:
         run.metrics |= evaluate(trainer, model, data, "val")
     tested, compared = _test(trainer, model, origin, data, options)
-    run.metrics |= tested
+    moved = moved_fields(model, origin, data) if compared else {}
+    run.metrics |= tested | {f"drift/{name}": index for name, index in moved.items()}
     if trainer.is_global_zero:
         with replacing(run.folder / "metrics.json") as partial:
             partial.write_text(json.dumps(dict(sorted(run.metrics.items())), indent=2) + "\n")
@@ -125,6 +126,8 @@ def fit(
         run.has_final = True
     _job_marker(run, config).unlink(missing_ok=True)
     report.say(report.whereabouts(run, saver.best_step))
+    if moved:
+        report.say(f"\nThese fields have moved since the old model's training: {', '.join(moved)}.")
     if compared:
         run.verdict = compared["verdict"]
         report.say("\n" + verdict_sentence(model.task, "the old model", compared))

@@ -1,6 +1,9 @@
-"""The test at the end of a fit: its metrics' intervals and, for a warm start, the verdict."""
+"""The test at the end of a fit: its intervals and, for a warm start, the verdict and drift."""
+
+from dataclasses import replace
 
 import numpy as np
+import torch
 
 from fm_lightning.data.module import DataModule
 from fm_lightning.data.splits import TEST
@@ -32,3 +35,15 @@ def judge(models: list[Model], data: DataModule) -> Measured:
                 )
             )
         return measure(spool.parts, data.task, encoded[0].counted)
+
+
+def moved_fields(model: Model, old: Model, data: DataModule) -> dict[str, float]:
+    """Those that have moved in the test rows since the old model's training, with their drift."""
+    if not old.reference:
+        return {}
+    rows = data.encoded(old.encoder).splits[TEST]
+    weights = torch.where(torch.as_tensor(rows.labels) > 0, 1, 1 / data.negative_rates[TEST])
+    counts = old.reference.count(replace(rows, weights=weights))
+    compared = zip(old.encoder.fields, *old.reference.compare(counts), strict=True)
+    moved = {k: float(index) for k, index, has in compared if has and k in model.encoder.fields}
+    return dict(sorted(moved.items(), key=lambda each: -each[1]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
@@ -71,10 +72,13 @@ class LabelledEvaluation(Evaluation):
                 position(source.names, name, source.title, remedy)
         theirs = rival.model.encoder.columns if rival.model else []
         for source in with_defaults(sources, rival.model.encoder.defaults) if rival.model else ():
-            refuse_missing(source.title, source.names, theirs)
-        self.columns = list(
-            dict.fromkeys([*self.model.encoder.columns, *theirs, *named.values(), *self.by])
-        )
+            refuse_missing(source.title, source.names, theirs, rival.name)
+        needed = dict.fromkeys([*self.model.encoder.columns, *theirs, *named.values(), *self.by])
+        # Those of dropped fields show whether a model has trained on these rows, if they are there.
+        former = (c for it in (self.model, rival.model) if it for c in it.provenance.former_columns)
+        optional = {name: "" for name in former if name not in needed}
+        with_defaults(sources, optional)
+        self.columns = [*needed, *optional]
         return sources
 
     def _chunks(self, columns: list[str]) -> Iterator[Records]:
@@ -200,9 +204,13 @@ def _given_outputs(column: Column, logistic: bool) -> np.ndarray:
 def _has_trained_on(model: Model, records: Records, labels: np.ndarray) -> bool:
     """It looks only at the first rows."""
     first = replace(records, table=records.table[:CHECKED_ROWS])
-    hashes = hash_records(model.encoder, first, labels[: len(first)])
-    rows = HashedRows(*hashes, labels[: len(first)].astype("f"), [("", slice(0, len(first)))])
-    return any(each.find(rows).any() for each in model.provenance.fingerprints)
+    labels, whole = labels[: len(first)], [("", slice(0, len(first)))]
+    for encoder, fits in model.provenance.by_fields(model.encoder):
+        with suppress(InputError):  # A column that was dropped since may hold anything by now.
+            rows = HashedRows(*hash_records(encoder, first, labels), labels.astype("f"), whole)
+            if any(each.find(rows).any() for each in fits):
+                return True
+    return False
 
 
 def _thinned(

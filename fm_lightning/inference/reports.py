@@ -1,6 +1,7 @@
 """An evaluation's report as text, as JSON, and as one HTML file that needs no other."""
 
 import json
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -46,10 +47,12 @@ def worst_slices(evaluation: Evaluation) -> list[tuple[str, str, dict[str, Any]]
     task, by = evaluation.model.task, evaluation.report.get("by", {})
     name, sign = ("auroc", -1) if task.logistic else (task.monitor, task.sign)
 
-    def at_best(entry: dict[str, Any]) -> float:
+    def at_best(entry: dict[str, Any]) -> tuple[float, float]:
+        """Those with no interval come after the others, by their value."""
         interval = entry.get(name, {})
         sure = interval.get("low", 0) < interval.get("high", 0)
-        return -min(sign * interval["low"], sign * interval["high"]) if sure else float("inf")
+        end = min(sign * interval["low"], sign * interval["high"]) if sure else -math.inf
+        return -end, -sign * interval.get("value", -sign * math.inf)
 
     slices = [(column, *each) for column, entries in by.items() for each in entries.items()]
     return sorted(slices, key=lambda each: at_best(each[2]))

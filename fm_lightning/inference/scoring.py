@@ -48,11 +48,13 @@ def open_rows(
     return sources
 
 
-def refuse_missing(title: str, names: Sequence[str], needed: Sequence[str]) -> None:
+def refuse_missing(
+    title: str, names: Sequence[str], needed: Sequence[str], who: str = "The model"
+) -> None:
     if missing := [n for n in needed if n not in names and plain(n) not in map(plain, names)]:
         hint = suggest(missing[0], [name for name in names if name not in needed], list_them=False)
         problem = f"{title} has no column {missing[0]!r}. {hint}".strip()
-        raise InputError(f"{problem}\nThe model needs: {', '.join(needed)}.")
+        raise InputError(f"{problem}\n{who} needs: {', '.join(needed)}.")
 
 
 def present(source: Source, columns: Sequence[str]) -> list[str]:

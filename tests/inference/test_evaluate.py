@@ -107,6 +107,15 @@ def test_rows_that_are_sorted_by_label_give_the_same_loss(predictor, monkeypatch
     assert ordered["metrics"]["bce"] == pytest.approx(mixed["metrics"]["bce"])
 
 
+def test_slices_with_no_interval_are_listed_from_the_worst(cli, stored):
+    NEW.to_csv("new.csv", index=False)
+    given = "--ckpt_path", stored[0], "--input=new.csv", "--by=user_id", "--group_by=user_id"
+    lines = [it for it in cli("evaluate", *given).out.splitlines() if it.startswith("user_id = ")]
+    scored = NEW.assign(score=Predictor.load(stored[0]).predict(NEW)).groupby("user_id")
+    worst = sorted(roc_auc_score(rows.clicked, rows.score) for _, rows in scored)[:10]
+    assert [float(line.split()[4]) for line in lines] == pytest.approx(worst, abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback
-from samples import MODELS, clicks, fit, trainer
+from samples import EVERY_KIND, MODELS, clicks, fit, trainer
 from sklearn.metrics import log_loss
 
 import fm_lightning
@@ -168,3 +168,56 @@ def test_a_field_comes_back_when_it_is_named_and_a_run_that_drops_one_resumes():
     run = fm_lightning.fit(FM(), Table(day(2)), ckpt_path="last", max_epochs=1)
     assert run.verdict
     assert sorted(run.predictor.columns) == ["ad", "item", "user"]
+
+
+@pytest.mark.parametrize(
+    ("first", "change"),
+    [
+        ({"fields": EVERY_KIND}, {"ignore": "item"}),
+        ({"ignore": "item"}, {"fields": {"item": "categorical"}}),
+    ],
+)
+def test_rows_from_before_a_change_of_fields_are_still_recognized(first, change):
+    days = [clicks(600, seed=n).assign(place=[[n, at / 7] for at in range(600)]) for n in range(3)]
+    old = Predictor(fit(FM, Table(days[0], "clicked", **first), members=1, epochs=1)[0])
+    changed = fm_lightning.fit(old.warm_start(), Table(days[1], **change), max_epochs=1).predictor
+    with pytest.warns(UserWarning, match="has trained on such rows"):
+        changed.evaluate(days[0])
+    assert changed.evaluate(days[2])["notes"] == []
+    changed.warm_start().prepare(data := Table(pd.concat(days)))
+    assert data.seen[:400].all()
+    assert not data.splits[:1200][data.seen[:1200]].any()
+    assert not data.seen[1216:].any()
+
+
+def test_a_column_that_was_dropped_may_hold_anything_later():
+    old = trained(FM(members=1), day(0))
+    run = fm_lightning.fit(old.warm_start(), Table(day(1), ignore="price"), max_epochs=1)
+    broken = day(2).assign(price="ask us")
+    assert run.predictor.evaluate(broken)["rows"] == 200
+    assert fm_lightning.fit(run.predictor.warm_start(), Table(broken), max_epochs=1).verdict
+
+
+@pytest.mark.parametrize(("factor", "moved"), [(1, []), (100, ["drift/price"])])
+def test_a_warm_start_names_the_fields_that_have_moved(capsys, factor, moved):
+    old, later = Predictor(fit(FM, Table(clicks(), "clicked"), members=1)[0]), clicks(seed=1)
+    data = Table(later.assign(price=later.price * factor))
+    run = fm_lightning.fit(old.warm_start(), data, max_epochs=1, final=False)
+    assert [name for name in run.metrics if name.startswith("drift/")] == moved
+    assert ("training: price." in capsys.readouterr().out) == bool(moved)
+
+
+def test_a_warm_start_on_a_file_with_no_header_asks_for_its_columns():
+    for number in range(2):
+        day(number).to_csv(f"{number}.csv", index=False, header=False)
+    old, _ = fit(FM, Table("0.csv", "clicked", columns=list(day(0))), members=1, epochs=1)
+    with pytest.raises(InputError, match="If it has no header, give `columns`"):
+        fm_lightning.fit(Predictor(old).warm_start(), Table("1.csv"))
+
+
+def test_ctrl_c_before_the_first_step_is_no_silent_exit():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        trained(FM(), day(0), callbacks=LambdaCallback(on_fit_start=interrupt))
