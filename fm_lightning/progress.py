@@ -1,14 +1,11 @@
 """A bar for a long pass over rows."""
 
 from collections.abc import Iterable, Iterator, Sized
-from typing import TypeVar
 
 from tqdm import tqdm
 
-T = TypeVar("T", bound=Sized)
 
-
-def counted(chunks: Iterable[T], what: str, total: int | None = None) -> Iterator[T]:
+def counted[T: Sized](chunks: Iterable[T], what: str, total: int | None = None) -> Iterator[T]:
     """The bar shows on a terminal, and only once the pass has taken a second."""
     style = {"unit": " rows", "unit_scale": True, "leave": False, "disable": None, "delay": 1}
     with tqdm(desc=what, total=total, **style) as bar:

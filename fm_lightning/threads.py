@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-
-T = TypeVar("T")
 
 FEW_ROWS = 2000
 
 
-def in_parallel(work: Callable[..., T], *arguments: Iterable[Any], rows: int = FEW_ROWS) -> list[T]:
+def in_parallel[T](
+    work: Callable[..., T], *arguments: Iterable[Any], rows: int = FEW_ROWS
+) -> list[T]:
     """`map`, on as many threads as PyTorch uses, unless there are too few rows to pay for them."""
     columns = [list(each) for each in arguments]
     if len(columns[0]) < 2 or rows < FEW_ROWS:
@@ -23,7 +23,7 @@ def in_parallel(work: Callable[..., T], *arguments: Iterable[Any], rows: int = F
         return list(pool.map(work, *columns))
 
 
-def one_ahead(items: Iterable[T]) -> Iterator[T]:
+def one_ahead[T](items: Iterable[T]) -> Iterator[T]:
     """The same items, each made on another thread while the one before it is in use.
 
     The first is begun at once.

@@ -91,6 +91,10 @@ def pytest_collection_finish():
     gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings would list their frozen objects as leaks.
+
+
 @pytest.fixture(scope="session")
 def movielens_root(tmp_path_factory):
     from samples import write_movielens

@@ -1,7 +1,9 @@
 """The entry point of `python train.py` and of `fm-lightning`. A command imports what it needs."""
 
+import atexit
 import gc
 import logging
+import os
 import sys
 import threading
 import warnings
@@ -59,6 +61,9 @@ def _load(name: str) -> ModuleType:
     """Import a command. Looking for garbage among all that PyTorch brings would take a second."""
     if "torch" in sys.modules or not gc.isenabled():
         return import_module(name)
+    # Frozen objects outlive Python, and Triton's bindings would then list them as leaks. This runs
+    # after the libraries' own exit handlers. Freeing the objects would take another second.
+    atexit.register(lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), 2))
     gc.disable()
     try:
         return import_module(name)

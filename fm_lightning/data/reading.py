@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from fm_lightning.data.sources import JSONLines, Source, in_memory, open_file
@@ -14,7 +14,7 @@ from fm_lightning.features.records import ParseOptions, plain
 from fm_lightning.threads import in_parallel
 
 if TYPE_CHECKING:
-    SourceLike: TypeAlias = Any
+    type SourceLike = Any
 else:  # All that the command line may see: it would build any class that is named.
     SourceLike = str | list[str]
 

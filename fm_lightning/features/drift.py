@@ -78,8 +78,8 @@ class Reference:
         weights = np.ones(len(some)) if some.weights is None else some.weights.numpy()
         weights = weights / (weights.mean() or 1)
         singles = self.bins.take(some.indices.numpy())
-        counts = np.bincount(singles.ravel(), weights.repeat(singles.shape[1]), size)
-        counts = counts.reshape(-1, BINS).astype(float)
+        flat = np.bincount(singles.ravel(), weights.repeat(singles.shape[1]), size)
+        counts = flat.reshape(-1, BINS).astype(float)
         for at in {*self.edges, *range(singles.shape[1], len(counts))}:
             indices, values, owners = _cells(some, at)
             if at >= singles.shape[1]:

@@ -30,9 +30,8 @@ class Pairs(NamedTuple):
     def within(cls, groups: np.ndarray, labels: np.ndarray) -> "Pairs":
         groups = np.unique(groups, return_inverse=True)[1]
         ones = np.ones(len(groups))
-        return cls(
-            *((np.bincount(groups, it) ** 2).sum() / 2 - it @ it / 2 for it in (ones, labels))
-        )
+        sums = ((np.bincount(groups, it) ** 2).sum() / 2 - it @ it / 2 for it in (ones, labels))
+        return cls._make(sums)
 
     @property
     def correlation(self) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,10 +22,8 @@ from fm_lightning.features.records import ParseOptions, Records, plain
 from fm_lightning.models.base import Model
 from fm_lightning.threads import one_ahead
 
-M = TypeVar("M", bound=nn.Module)
 
-
-def in_eval_mode(module: M) -> M:
+def in_eval_mode[M: nn.Module](module: M) -> M:
     """A twin that shares the module's weights. The module itself may go on training."""
     twin = copy(module)
     children: dict[str, Any] = {name: in_eval_mode(each) for name, each in module.named_children()}

@@ -9,8 +9,6 @@ from torch import Tensor, nn
 
 from fm_lightning.nn.table import EmbeddingTable
 
-NAMES_PRECISION = torch.__version__ >= "2.9"
-
 
 class AdagradAdam(torch.optim.AdamW):
     """Adagrad on the rows of the table that a batch touched, and Adam on dense layers."""
@@ -53,13 +51,10 @@ class AdagradAdam(torch.optim.AdamW):
 def _with_tf32(wanted: bool) -> Iterator[None]:
     """Meanwhile let a GPU multiply matrices in TF32, unless the caller has chosen a precision."""
     matmul = torch.backends.cuda.matmul
-    name, unset, fast = (
-        ("fp32_precision", "none", "tf32") if NAMES_PRECISION else ("allow_tf32", False, True)
-    )
-    if switched := wanted and getattr(matmul, name) == unset:
-        setattr(matmul, name, fast)
+    if switched := wanted and matmul.fp32_precision == "none":
+        matmul.fp32_precision = "tf32"
     try:
         yield
     finally:
         if switched:
-            setattr(matmul, name, unset)
+            matmul.fp32_precision = "none"

@@ -54,7 +54,7 @@ FORMS = {
     ),
     "title": lambda: write("a.csv", 'Who clicked; and when\n\n"March",,,,,,\n' + text()),
     "empty rows": lambda: write("a.csv", text().replace("\n", "\n\n,,,,,,\n  \n", 5) + "\n\n"),
-    "index and spare separator": lambda: write("a.csv", FRAME.to_csv(lineterminator=",\n")),
+    "index and spare separator": lambda: write("a.csv", FRAME.to_csv().replace("\n", ",\n")),
     "decimal commas": lambda: write("a.csv", text(sep=";", decimal=",")),
     "thousands": lambda: write("a.csv", text(float_format=grouped)),
     "day first": lambda: write("a.csv", text(date_format="%d.%m.%Y %H:%M")),
