@@ -189,12 +189,13 @@ def from_libsvm(work, extent, *options):
 
 
 def as_parquet(path, work):
-    """The log as one file, and as a folder of 100 parts."""
+    """The log as one file, and as folders of 10 and of 100 parts."""
     table = pa.table(pd.read_csv(path, sep="\t", names=COLUMNS))
     pq.write_table(table, f"{work}/one.parquet")
-    Path(work, "parts").mkdir(exist_ok=True)
-    for at, batch in enumerate(table.combine_chunks().to_batches(len(table) // 100)):
-        pq.write_table(pa.table(batch), f"{work}/parts/part-{at}.parquet")
+    for count in (10, 100):
+        (folder := Path(work, f"parts-{count}")).mkdir(exist_ok=True)
+        for at, batch in enumerate(table.combine_chunks().to_batches(len(table) // count)):
+            pq.write_table(pa.table(batch), folder / f"part-{at}.parquet")
 
 
 def encode_table(path):

@@ -288,14 +288,16 @@ def host():
     ratios = [long / short for short, long in ours("lists", WORK)]
     row("A fit with some long lists, over one with only short lists", spread(ratios))
     ours("as_parquet", LOG, WORK)
-    pairs = [
-        [
-            ours("encode_table", WORK / name, cold=True)["seconds"]
-            for name in ("parts", "one.parquet")
-        ]
+    runs = [
+        {
+            name: ours("encode_table", WORK / name, cold=True)["seconds"]
+            for name in ("parts-10", "one.parquet", "parts-100")
+        }
         for _ in range(REPEATS)
     ]
-    row("Preparing a Parquet folder of 100 parts, over one file", spread([a / b for a, b in pairs]))
+    for count in (10, 100):
+        ratios = [run[f"parts-{count}"] / run["one.parquet"] for run in runs]
+        row(f"Preparing a Parquet folder of {count} parts, over one file", spread(ratios))
     row("The share of a fit on 900 fields that curves and plots take", f"{ours('wide', WORK):.2f}")
 
 

@@ -52,13 +52,16 @@ class HashedRows:
             hashes, half = self.rows, 1
             while half < width:
                 hashes, half = mix(hashes[:-half]) + hashes[half:], 2 * half
-            self._windows[width] = np.unique(hashes, return_index=True)
-        hashes, starts = self._windows[width]
+            self._windows[width] = hashes
+        met = _places_of(blocks, self._windows[width])
+        if not len(met):
+            return np.full(len(blocks), -1)
+        hashes, firsts = np.unique(self._windows[width][met], return_index=True)
         at = hashes.searchsorted(blocks).clip(max=len(hashes) - 1)
-        return np.where(hashes[at] == blocks, starts[at], -1)
+        return np.where(hashes[at] == blocks, met[firsts[at]], -1)
 
     @cached_property
-    def _windows(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    def _windows(self) -> dict[int, np.ndarray]:
         return {}
 
     @cached_property
@@ -139,7 +142,8 @@ class Fingerprint(NamedTuple):
     def _recurs(self, data: HashedRows, among: np.ndarray) -> bool:
         """Whether rows are there in another order: more than by chance, and with their labels."""
         features, rows = self.sample
-        met = np.flatnonzero(among & np.isin(data.features, features, kind="sort"))
+        met = _places_of(features, data.features)
+        met = met[among[met]]
         twins = len(rows) - len(np.unique(rows))
         by_chance = (1 + 2 * twins) * max(1, len(data) / self.end)
         many = len(np.unique(data.rows[met])) >= max(EVIDENCE, 5 * by_chance)
@@ -168,6 +172,14 @@ class FirstRows(NamedTuple):
 
     def state(self) -> list[Any]:
         return list(self)
+
+
+def _places_of(few: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """Where the hashes are among those few. Their last 16 bits rule out most, with no sorting."""
+    possible = np.zeros(2**16, bool)
+    possible[few.astype(np.uint16)] = True
+    places = np.flatnonzero(possible.take(hashes.astype(np.uint16)))
+    return places[np.isin(hashes[places], few, kind="sort")]
 
 
 def fingerprint_from(state: list[Any]) -> Fingerprint | FirstRows:
