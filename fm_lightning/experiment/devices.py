@@ -1,6 +1,6 @@
 """Whether a fit takes the GPU: only where it is estimated to finish sooner there.
 
-The CPU's figures are those of docs/benchmarks.md. The GPU's come from a prototype of the Triton
+The CPU's figures are from `make bench` with AVX-512. The GPU's come from a prototype of the Triton
 backend on an H200, and from that machine's 16 cores.
 """
 
